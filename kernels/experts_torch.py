@@ -1,0 +1,92 @@
+"""The expert op in plain PyTorch: the kernels' reference, and the CPU path."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from .codes import decode, round_activations
+from .operands import Projection, Weight
+
+# Without bf16 instructions, a CPU multiplies more rows than this faster after converting to fp32.
+FEW_ROWS = 4
+
+
+def _matrix(weight: Weight, expert: int, rows: Tensor) -> Tensor:
+    return decode(weight, expert).to(torch.float32 if rows.is_cpu and rows.itemsize == 2 else rows.dtype)
+
+
+def _product(x: Tensor, weight: Weight, expert: int, fp8_activations: bool) -> Tensor:
+    """Left in fp32 where it was computed so: rounding before the adapter is added would erase a small one."""
+    if fp8_activations and weight.format == "fp8":
+        return linear(round_activations(x), decode(weight, expert))
+    if weight.format == "plain" and len(x) <= FEW_ROWS and weight.data.stride(2) == 1:
+        return linear(x, weight.data[expert])
+    matrix = _matrix(weight, expert, x)
+    return linear(x.to(matrix.dtype), matrix)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Keeps the weight as stored, not the converted matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, expert: int, fp8_activations: bool) -> Tensor:
+        ctx.weight, ctx.expert = weight, expert
+        return _product(x, weight, expert, fp8_activations)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        matrix = _matrix(ctx.weight, ctx.expert, grad)
+        return (grad.to(matrix.dtype) @ matrix).to(grad.dtype), None, None, None
+
+
+def projector(projection: Projection, fp8_activations: bool = False) -> Callable[[Tensor, int], Tensor]:
+    """A function that applies one expert of `projection` to rows."""
+    weight, lora, bias = projection
+    trained = weight.data.requires_grad and torch.is_grad_enabled()
+    product = _FrozenProduct.apply if torch.is_grad_enabled() else _product
+
+    def by_expert(stack: Tensor) -> Any:
+        # Indexing would build a gradient of the whole stack for every expert. unbind builds one.
+        return stack.unbind() if stack.requires_grad and torch.is_grad_enabled() else stack
+
+    matrices = by_expert(weight.data)
+    a, b = (by_expert(lora.a), by_expert(lora.b)) if lora else ((), ())
+
+    def project(x: Tensor, expert: int) -> Tensor:
+        y = linear(x, matrices[expert]) if trained else product(x, weight, expert, fp8_activations)
+        if bias is not None:
+            y = y + bias[expert]
+        if lora:
+            dtype = torch.promote_types(lora.a.dtype, torch.float32) if x.is_cpu else x.dtype
+            low = linear(x.to(dtype), a[expert].to(dtype))
+            y = torch.addmm(y.to(dtype), low, b[expert].to(dtype), alpha=lora.scale)
+        return y.to(x.dtype)
+
+    return project
+
+
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Callable[[Tensor], Tensor],
+    fp8_activations: bool = False, finish: Callable[[Tensor, Tensor], Tensor] | None = None,
+) -> Tensor:  # fmt: skip
+    """As `experts_triton.experts`, for any activation. `finish(rows, their_experts)` runs before the weighted sum."""
+    count, top_k = up.weight.shape[0], ids.shape[1]
+    chosen, order = ids.flatten().sort(stable=True)
+    sizes = torch.bincount(chosen, minlength=count).tolist()[:count]
+    order = order[: sum(sizes)]
+    # With no rows at all, one expert still runs, so that the adapters get a gradient of zeros.
+    busy = [expert for expert, size in enumerate(sizes) if size] or [0]
+
+    def apply(projection: Projection, rows: Tensor) -> Tensor:
+        project = projector(projection, fp8_activations)
+        return torch.cat([*map(project, rows.split([sizes[expert] for expert in busy]), busy)])
+
+    rows = apply(down, activation(apply(up, x.repeat_interleave(top_k, 0).index_select(0, order))))
+    if finish:
+        rows = finish(rows, chosen[: len(order)])
+    by_pair = rows.new_zeros(ids.numel(), rows.shape[1]).index_copy(0, order, rows).unflatten(0, ids.shape)
+    exact = torch.promote_types(x.dtype, torch.float32)
+    return (by_pair.to(exact) * weights[..., None]).sum(1).to(x.dtype)

@@ -1,0 +1,264 @@
+"""The one matmul behind every projection: grouped by expert or dense, in any format, with LoRA inside."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .activation_triton import activate
+from .codes_triton import fp8_scales, load_tile, round_to_fp8
+from .operands import Activation, Projection, Weight
+from .pairs_triton import Pairs
+from .tiles import FUSED_RANK, Tile, rank_block
+
+GROUP_M = tl.constexpr(8)
+
+
+@triton.jit
+def _product(left, right, total, SWAP: tl.constexpr):
+    """total + left @ right. With SWAP, `total` is transposed and the weight is the tensor core's first operand."""
+    if SWAP:
+        total = tl.dot(tl.trans(right), tl.trans(left), total, input_precision="ieee")
+    else:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _locate(offsets, experts, rows, n_tiles, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr):
+    """This program's expert, that expert's first and end row, and the program's number within the expert."""
+    program = tl.program_id(0)
+    if offsets is None:
+        result = program * 0, program * 0, rows, program
+    else:
+        lane = tl.arange(0, BLOCK_E)
+        firsts = tl.load(offsets + lane, lane < experts, other=0)
+        ends = tl.load(offsets + lane + 1, lane < experts, other=0)
+        programs = tl.cdiv(ends - firsts, BLOCK_M) * n_tiles
+        passed = (tl.cumsum(programs, 0) <= program) & (lane < experts)
+        expert = tl.sum(passed.to(tl.int32))
+        # A spare program finds `experts` here, and so an empty range.
+        first, end = tl.load(offsets + expert), tl.load(offsets + tl.minimum(expert + 1, experts))
+        result = expert, first, end, program - tl.sum(tl.where(passed, programs, 0))
+    return result
+
+
+@triton.jit(do_not_specialize=["rows", "top_k"])
+def _matmul(
+    x, x_codes, x_scales, data, scale, part_scale, bias, a, b, low, pre, out, order, offsets,
+    rows, experts, top_k, N, K, rank, lora_scale, out_scale, alpha, limit,
+    part_rows, stride_expert, stride_row, stride_column, stride_scale_expert, stride_scale,
+    GATHER: tl.constexpr, SCATTER: tl.constexpr, TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr,
+    FORMAT: tl.constexpr, PARTS: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_COLUMNS: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_E: tl.constexpr, SWAP: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """x [*, K] times an expert's weight, to [rows, N] before the activation.
+
+    One program computes BLOCK_M rows of one expert by BLOCK_N columns. Under a gated activation, those
+    columns are BLOCK_N / 2 of gate and the matching ones of up.
+    """
+    dtype: tl.constexpr = x.dtype.element_ty
+    HALF: tl.constexpr = BLOCK_N // 2
+    n_tiles = tl.cdiv(N, BLOCK_N)
+    expert, first, end, program = _locate(offsets, experts, rows, n_tiles, BLOCK_M, BLOCK_E)
+    if first >= end:
+        return
+    # Programs that run together cover GROUP_M row tiles, so that both operands are found in L2.
+    group = program // (GROUP_M * n_tiles) * GROUP_M
+    height = tl.minimum(tl.cdiv(end - first, BLOCK_M) - group, GROUP_M)
+    within = program % (GROUP_M * n_tiles)
+    m_tile, n_tile = group + within % height, within // height
+
+    row = first + m_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    row_mask = row < end
+    row = tl.minimum(row, end - 1).to(tl.int64)
+    source = row
+    if GATHER:
+        source = (tl.load(order + row) // top_k).to(tl.int64)
+    lane = tl.arange(0, BLOCK_N)
+    if ACTIVATION == "swiglu":
+        n = n_tile * HALF + lane % HALF
+        n_mask = n < part_rows
+        n += lane // HALF * part_rows
+    else:
+        n = n_tile * BLOCK_N + lane
+        n_mask = n < N
+
+    expert = expert.to(tl.int64)
+    data += expert * stride_expert
+    if scale is not None:
+        scale += expert * stride_scale_expert
+    if part_scale is not None:
+        part_scale += expert * PARTS
+    total = tl.zeros((BLOCK_N, BLOCK_M) if SWAP else (BLOCK_M, BLOCK_N), tl.float32)
+    r = tl.arange(0, BLOCK_R)
+    if a is not None:
+        a += expert * rank * K
+        shrunk = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
+
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        k = start + tl.arange(0, BLOCK_K)
+        x_at, k_mask = source[:, None] * K + k[None, :], k < K
+        if x_codes is None or a is not None:
+            x_tile = tl.load(x + x_at, k_mask[None, :], other=0.0)
+        if x_codes is not None:
+            left = tl.load(x_codes + x_at, k_mask[None, :], other=0).to(tl.float8e4nv, bitcast=True)
+            right = tl.load(data + n[None, :] * stride_row + k[:, None], n_mask[None, :] & k_mask[:, None], other=0)
+            partial = _product(left, right.to(tl.float8e4nv, bitcast=True), tl.zeros_like(total), SWAP)
+            by_row = tl.load(x_scales + source * tl.cdiv(K, 128) + start // 128)
+            by_column = fp8_scales(scale, n, n_mask, start, part_rows, stride_scale, SCALE_ROWS, SCALE_COLUMNS)
+            if SWAP:
+                total += partial * (by_column[:, None] * by_row[None, :])
+            else:
+                total += partial * (by_row[:, None] * by_column[None, :])
+        elif TRANSPOSED:
+            tile = load_tile(
+                data, scale, part_scale, k, k_mask, n_tile * BLOCK_N, N, part_rows, stride_row, stride_column,
+                stride_scale, BLOCK_N, FORMAT, SCALE_ROWS, SCALE_COLUMNS, NATIVE_FP8, dtype,
+            )  # fmt: skip
+            total = _product(x_tile, tile, total, SWAP)
+        else:
+            tile = load_tile(
+                data, scale, part_scale, n, n_mask, start, K, part_rows, stride_row, stride_column,
+                stride_scale, BLOCK_K, FORMAT, SCALE_ROWS, SCALE_COLUMNS, NATIVE_FP8, dtype,
+            )  # fmt: skip
+            total = _product(x_tile, tl.trans(tile), total, SWAP)
+        if a is not None:
+            a_tile = tl.load(a + r[None, :] * K + k[:, None], (r < rank)[None, :] & k_mask[:, None], other=0.0)
+            shrunk = tl.dot(x_tile, a_tile, shrunk, input_precision="ieee")
+
+    if b is not None:
+        b += expert * rank * N
+        if a is not None:
+            low_tile = (shrunk * lora_scale).to(dtype)
+            if low is not None:
+                low_mask = row_mask[:, None] & (r < tl.where(n_tile == 0, rank, 0))[None, :]
+                tl.store(low + row[:, None] * rank + r[None, :], low_tile, low_mask)
+            b_tile = tl.load(b + r[:, None] * N + n[None, :], (r < rank)[:, None] & n_mask[None, :], other=0.0)
+            total = _product(low_tile, b_tile, total, SWAP)
+        else:
+            for start in tl.range(0, rank, BLOCK_R, num_stages=1):
+                at = start + r
+                low_tile = tl.load(low + row[:, None] * rank + at[None, :], (at < rank)[None, :], other=0.0)
+                b_tile = tl.load(b + at[:, None] * N + n[None, :], (at < rank)[:, None] & n_mask[None, :], other=0.0)
+                total = _product(low_tile, b_tile, total, SWAP)
+    if SWAP:
+        total = tl.trans(total)
+    if out_scale is not None:
+        total *= out_scale
+    if bias is not None:
+        total += tl.load(bias + expert * N + n, n_mask, other=0.0).to(tl.float32)[None, :]
+
+    # Rounded before the activation whether or not it is kept, so that rollouts and training agree.
+    result = total.to(dtype)
+    if pre is not None:
+        tl.store(pre + row[:, None] * N + n[None, :], result, row_mask[:, None] & n_mask[None, :])
+    width = N
+    if ACTIVATION == "relu2":
+        result, _, _ = activate(result.to(tl.float32), 0.0, alpha, limit, ACTIVATION)
+    elif ACTIVATION != "none":
+        if ACTIVATION == "swiglu":
+            gate, up = tl.split(tl.permute(tl.reshape(result, (BLOCK_M, 2, HALF)), (0, 2, 1)))
+            width = part_rows
+        else:
+            gate, up = tl.split(tl.reshape(result, (BLOCK_M, HALF, 2)))
+            width = N // 2
+        result, _, _ = activate(gate.to(tl.float32), up.to(tl.float32), alpha, limit, ACTIVATION)
+        n = n_tile * HALF + tl.arange(0, HALF)
+        n_mask = n < width
+    if SCATTER:
+        row = tl.load(order + row).to(tl.int64)
+    tl.store(out + row[:, None] * width + n[None, :], result.to(dtype), row_mask[:, None] & n_mask[None, :])
+
+
+@dataclass(frozen=True)
+class Step:
+    """How one matmul reads and writes.
+
+    Rows are sorted by expert. `gather` reads them by token instead, and `scatter` writes them in pair
+    order. `transposed` multiplies by the weight's other side, for an input gradient.
+    """
+
+    gather: bool = False
+    scatter: bool = False
+    transposed: bool = False
+    activation: Activation | None = None
+
+
+STEPS = {
+    "up": Step(gather=True, activation=Activation()),
+    "down": Step(scatter=True),
+    "down_grad": Step(gather=True, transposed=True),
+    "up_grad": Step(scatter=True, transposed=True),
+    "dense": Step(),
+    "dense_grad": Step(transposed=True),
+}
+
+
+class Product(NamedTuple):
+    """`pre` is the activation's input and `low` is `scale * x @ a.T`. They are kept for backward on request."""
+
+    out: Tensor
+    pre: Tensor | None
+    low: Tensor | None
+
+
+def matmul(
+    x: Tensor,
+    projection: Projection,
+    pairs: Pairs | None,
+    step: Step,
+    tile: Tile,
+    *,
+    keep: bool = False,
+    native_fp8: bool = False,
+    fp8_activations: bool = False,
+    out_scale: float | None = None,
+) -> Product:
+    """Apply a projection to contiguous `x`. Its adapter must be packed. With no `pairs`, there is one expert."""
+    weight, lora, bias = projection
+    experts, width, depth = weight.shape
+    if step.transposed:
+        width, depth, bias, lora = depth, width, None, lora and lora.transposed()
+    rows = len(x) if pairs is None else len(pairs.order)
+    activation = step.activation or Activation("none")
+    gated = step.activation is not None and activation.gated
+    out = x.new_empty(rows, width // 2 if gated else width)
+    pre = x.new_empty(rows, width) if keep and step.activation else None
+
+    a, b, lora_scale = lora or (None, None, 0.0)
+    rank, low = 0 if a is None else a.shape[1], None
+    if a is not None and rank > FUSED_RANK:
+        # Every column tile would repeat x @ a.T, so a large rank gets a pass of its own.
+        small = Tile(min(tile.m, 64), 64, 32, 4, 2)
+        low = matmul(x, Projection(Weight(a)), pairs, Step(gather=step.gather), small, out_scale=lora_scale).out
+        a = None
+    elif a is not None and keep:
+        low = x.new_empty(rows, rank)
+
+    x_codes, x_scales = round_to_fp8(x) if fp8_activations else (None, None)
+    data = weight.data.view(torch.int32) if weight.format.endswith("fp4") else weight.data
+    parts = 2 if activation.kind == "swiglu" else weight.parts
+    scale_strides = (0, 0) if weight.scale is None else weight.scale.stride()[:2]
+    # A scale that spans a whole row or part needs no kernel of its own for each width.
+    scale_rows, scale_columns = (
+        2**20 if size >= whole else size
+        for size, whole in zip(weight.block, (weight.shape[1] // weight.parts, weight.shape[2]), strict=True)
+    ) if weight.format == "fp8" else weight.block  # fmt: skip
+    m_tiles = triton.cdiv(rows, tile.m) if pairs is None else min(rows, rows // tile.m + experts)
+    order, offsets, top_k = pairs or (None, None, 1)
+    _matmul[(m_tiles * triton.cdiv(width, tile.n),)](
+        x, x_codes, x_scales, data, weight.scale, weight.part_scale, bias, a, b, low, pre, out, order, offsets,
+        rows, experts, top_k, width, depth, rank, lora_scale, out_scale, activation.alpha, activation.limit,
+        weight.shape[1] // parts, *data.stride(), *scale_strides,
+        GATHER=step.gather, SCATTER=step.scatter, TRANSPOSED=step.transposed, ACTIVATION=activation.kind,
+        FORMAT=weight.format, PARTS=weight.parts, SCALE_ROWS=scale_rows, SCALE_COLUMNS=scale_columns,
+        NATIVE_FP8=native_fp8, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=min(tile.k, 128) if fp8_activations else tile.k,
+        BLOCK_R=rank_block(rank), BLOCK_E=max(256, triton.next_power_of_2(experts)), SWAP=tile.swap,
+        STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return Product(out, pre, low)

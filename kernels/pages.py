@@ -1,0 +1,103 @@
+"""Keys and values in pages, and attention over them in plain PyTorch: the twin of `pages_triton.py`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .codes import E4M3, E4M3_MAX
+
+PAGE = 16
+
+
+@dataclass(frozen=True)
+class LayerPages:
+    """One layer's part of every page, from byte `offset`.
+
+    It holds keys [PAGE, heads, key_width], then values, then for an FP8 cache their fp32 scales [2, PAGE, heads].
+    """
+
+    offset: int
+    heads: int
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        vectors = PAGE * self.heads
+        size = self.dtype.itemsize
+        return vectors * self.key_width * size, vectors * self.value_width * size, 8 * vectors * (self.dtype == E4M3)
+
+
+@dataclass
+class Pool:
+    """The pages, as [pages, page_bytes] bytes. Kernels go through `address`, so a graph outlives the memory."""
+
+    page_bytes: int
+    address: Tensor
+    memory: Tensor | None = None
+
+    def allocate(self, pages: int) -> None:
+        self.memory = torch.empty(pages, self.page_bytes, dtype=torch.uint8, device=self.address.device)
+        self.address.fill_(self.memory.data_ptr())
+
+
+@dataclass(frozen=True)
+class PagedRows:
+    """The rows of one forward, all int32. Row i brings the flat tokens `starts[i]` to `starts[i + 1]`.
+
+    With them it has `lengths[i]` tokens. The first `shared[i]` lie in pages that other rows read too, so
+    its own tokens start a fresh page. `table[i]` lists all its pages in order.
+    """
+
+    table: Tensor
+    shared: Tensor
+    lengths: Tensor
+    starts: Tensor
+    most_new: int
+
+
+def paged_attention(
+    query: Tensor, key: Tensor, value: Tensor, pool: Pool, layer: LayerPages, rows: PagedRows,
+    scale: float, window: int | None = None, sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Store the new keys and values, and attend causally. Inputs and result are [tokens, heads, width]."""
+    assert pool.memory is not None
+    keys, values, scales = pool.memory[:, layer.offset : layer.offset + sum(layer.sizes)].split(layer.sizes, 1)
+    stores = [part.unflatten(1, (PAGE, layer.heads, -1)) for part in (keys, values)]
+    if layer.dtype == E4M3:
+        scales = scales.view(torch.float32).unflatten(1, (2, PAGE, layer.heads, 1))
+
+    def place(chosen: slice, positions: Tensor) -> tuple[Tensor, Tensor]:
+        shared = rows.shared[chosen, None]
+        slots = torch.where(positions < shared, positions, positions + -shared % PAGE)
+        return rows.table[chosen].gather(1, slots // PAGE).long(), slots % PAGE
+
+    def attend(chosen: slice, tokens: slice) -> Tensor:
+        lengths = rows.lengths[chosen, None].long()
+        new = (tokens.stop - tokens.start) // len(lengths)
+        own = lengths - new + torch.arange(new, device=query.device)
+        past = torch.arange(int(lengths.max()), device=query.device)
+        write, read, seen = place(chosen, own), place(chosen, torch.minimum(past, lengths - 1)), []
+        for side, (store, fresh) in enumerate(zip(stores, (key, value), strict=True)):
+            fresh = fresh[tokens].unflatten(0, own.shape)
+            if layer.dtype == E4M3:
+                size = fresh.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / E4M3_MAX
+                scales[:, side][write], fresh = size, fresh / size
+            store[write] = fresh.to(layer.dtype).contiguous().view(torch.uint8)
+            vectors = store[read].view(layer.dtype).float()
+            seen.append(vectors * scales[:, side][read] if layer.dtype == E4M3 else vectors)
+        grouped = query[tokens].float().unflatten(0, own.shape).unflatten(2, (layer.heads, -1))
+        distance = (own[:, :, None] - past)[:, None, None]
+        hidden = (distance < 0) | (distance >= (window or len(past)))
+        scores = (scale * torch.einsum("bqhgd,bkhd->bhgqk", grouped, seen[0])).masked_fill_(hidden, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(layer.heads, -1, 1, 1).expand_as(scores[..., :1])], -1)
+        mixed = torch.einsum("bhgqk,bkhd->bqhgd", scores.softmax(-1)[..., : len(past)], seen[1])
+        return mixed.flatten(2, 3).flatten(0, 1).to(query.dtype)
+
+    if rows.most_new == 1:
+        return attend(slice(None), slice(0, len(query)))
+    starts = rows.starts.tolist()
+    return torch.cat([attend(slice(i, i + 1), slice(starts[i], starts[i + 1])) for i in range(len(starts) - 1)])

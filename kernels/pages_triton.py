@@ -1,0 +1,178 @@
+"""Attention over paged keys and values, for prefill and decode. `pages.py` has the layout and the twin."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .pages import PAGE as PAGE_TOKENS
+from .pages import LayerPages, PagedRows, Pool
+from .tiles import Chip
+
+PAGE = tl.constexpr(PAGE_TOKENS)
+LOG2_E = tl.constexpr(1.4426950408889634)
+DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+@triton.jit
+def _place(table, shared, position):
+    """The page and the slot within it of a row's `position`."""
+    slot = tl.where(position < shared, position, position + tl.cdiv(shared, PAGE) * PAGE - shared)
+    return tl.load(table + slot // PAGE).to(tl.int64), slot % PAGE
+
+
+@triton.jit
+def _layer_start(address, offset, STORED: tl.constexpr):
+    return tl.multiple_of((tl.load(address) + offset).to(tl.pointer_type(STORED)), 16)
+
+
+@triton.jit
+def _store_vector(source, target, scale_at, WIDTH: tl.constexpr, BLOCK: tl.constexpr, FP8: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    vector = tl.load(source + column, column < WIDTH, other=0.0)
+    if FP8:
+        size = tl.maximum(tl.max(tl.abs(vector.to(tl.float32))), 1e-30) / 448.0
+        tl.store(scale_at, size)
+        vector = (vector / size).to(tl.float8e4nv)
+    tl.store(target + column, vector, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["offset"])
+def _store(
+    key, value, address, table, shared, lengths, starts, offset, page_bytes, table_width,
+    key_token, key_head, value_token, value_head,
+    HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, BLOCK: tl.constexpr, STORED: tl.constexpr,
+):  # fmt: skip
+    """One program stores one head of one new token."""
+    row, head = tl.program_id(1), tl.program_id(2)
+    token, end = tl.load(starts + row).to(tl.int64) + tl.program_id(0), tl.load(starts + row + 1)
+    if token >= end:
+        return
+    page, slot = _place(table + row * table_width, tl.load(shared + row), tl.load(lengths + row) - (end - token))
+    SIZE: tl.constexpr = STORED.primitive_bitwidth // 8
+    vector = slot * HEADS + head
+    keys = _layer_start(address, offset, STORED) + page * (page_bytes // SIZE)
+    values = keys + PAGE * HEADS * KEY
+    scales = (values + PAGE * HEADS * VALUE).to(tl.pointer_type(tl.float32)) + vector
+    _store_vector(key + token * key_token + head * key_head, keys + vector * KEY, scales, KEY, BLOCK, SIZE == 1)
+    value += token * value_token + head * value_head
+    _store_vector(value, values + vector * VALUE, scales + PAGE * HEADS, VALUE, BLOCK, SIZE == 1)
+
+
+@triton.jit(do_not_specialize=["offset", "window", "splits"])
+def _attend(
+    query, out, split_totals, sinks, address, table, shared, lengths, starts, offset, page_items, table_width,
+    query_token, query_head, scale, window, splits,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, STORED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+):  # fmt: skip
+    """One program takes BLOCK_M (token, query head) pairs of one key head of one row, over one split of its keys.
+
+    With `split_totals`, `out` is [tokens, heads, splits, VALUE] and each split leaves its log2-sum-exp there.
+    """
+    dtype: tl.constexpr = query.dtype.element_ty
+    FP8: tl.constexpr = STORED.primitive_bitwidth == 8
+    block, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    row, head = tl.program_id(1), tl.program_id(2)
+    first = tl.load(starts + row)
+    new = tl.load(starts + row + 1) - first
+    if block * BLOCK_M >= new * GROUP:
+        return
+    pair = block * BLOCK_M + tl.arange(0, BLOCK_M)
+    valid = pair < new * GROUP
+    pair = tl.minimum(pair, new * GROUP - 1)
+    token, own_head = (first + pair // GROUP).to(tl.int64), head * GROUP + pair % GROUP
+    position = tl.load(lengths + row) - new + pair // GROUP
+    key_column, value_column = tl.arange(0, BLOCK_KEY), tl.arange(0, BLOCK_VALUE)
+    queries = query + (token * query_token + own_head * query_head)[:, None] + key_column[None, :]
+    q = tl.load(queries, (key_column < KEY)[None, :], other=0.0)
+
+    begin, end = tl.maximum(tl.min(position) - window + 1, 0) // BLOCK_N * BLOCK_N, tl.max(position) + 1
+    share = tl.cdiv(tl.cdiv(end - begin, BLOCK_N), splits) * BLOCK_N
+    begin += split * share
+    end = tl.minimum(end, begin + share)
+    peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    if sinks is not None:
+        peak = tl.where(split == 0, tl.load(sinks + own_head).to(tl.float32) * LOG2_E, peak)
+        total += (split == 0).to(tl.float32)
+    mixed = tl.zeros((BLOCK_M, BLOCK_VALUE), tl.float32)
+    pool, shared_count = _layer_start(address, offset, STORED), tl.load(shared + row)
+    for start in range(begin, end, BLOCK_N):
+        past = start + tl.arange(0, BLOCK_N)
+        # Past the end, read the last token again: unwritten slots may hold NaN.
+        page, slot = _place(table + row * table_width, shared_count, tl.minimum(past, end - 1))
+        base, vector = page * page_items, slot * HEADS + head
+        keys = pool + (base + vector * KEY)[None, :] + key_column[:, None]
+        k = tl.load(keys, (key_column < KEY)[:, None], other=0.0)
+        scores = tl.dot(q, k.to(dtype), input_precision="ieee") * (scale * LOG2_E)
+        if FP8:
+            scales = (pool + base + PAGE * HEADS * (KEY + VALUE)).to(tl.pointer_type(tl.float32)) + vector
+            scores *= tl.load(scales)[None, :]
+        distance = position[:, None] - past[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total, peak = total * decay + tl.sum(shares, 1), new_peak
+        values = pool + (base + PAGE * HEADS * KEY + vector * VALUE)[:, None] + value_column[None, :]
+        v = tl.load(values, (value_column < VALUE)[None, :], other=0.0)
+        if FP8:
+            v = v.to(tl.float32) * tl.load(scales + PAGE * HEADS)[:, None]
+        mixed = tl.dot(shares.to(dtype), v.to(dtype), mixed * decay[:, None], input_precision="ieee")
+
+    at, total = (token * HEADS * GROUP + own_head) * splits + split, tl.maximum(total, 1e-30)
+    mask = valid[:, None] & (value_column < VALUE)[None, :]
+    tl.store(out + at[:, None] * VALUE + value_column[None, :], mixed / total[:, None], mask)
+    if split_totals is not None:
+        tl.store(split_totals + at, peak + tl.log2(total), valid)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(parts, split_totals, out, splits, VALUE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr):
+    """One program weighs the splits of one head of one token."""
+    vector, split, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S), tl.arange(0, BLOCK)
+    totals = tl.load(split_totals + vector * splits + split, split < splits, other=-float("inf"))
+    shares = tl.exp2(totals - tl.max(totals))
+    at = (vector * splits + split)[:, None] * VALUE + column[None, :]
+    values = tl.load(parts + at, (split < splits)[:, None] & (column < VALUE)[None, :], other=0.0)
+    tl.store(out + vector * VALUE + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares), column < VALUE)
+
+
+def paged_attention(
+    query: Tensor, key: Tensor, value: Tensor, pool: Pool, layer: LayerPages, rows: PagedRows,
+    scale: float, window: int | None = None, sinks: Tensor | None = None, *, chip: Chip,
+) -> Tensor:  # fmt: skip
+    """Store the new keys and values, and attend causally. Inputs and result are [tokens, heads, width]."""
+    query, key, value = (t if t.stride(2) == 1 else t.contiguous() for t in (query, key, value))
+    (tokens, query_heads, _), count = query.shape, len(rows.lengths)
+    group = query_heads // layer.heads
+    block_key, block_value = (max(16, triton.next_power_of_2(w)) for w in (layer.key_width, layer.value_width))
+    where = pool.address, rows.table, rows.shared, rows.lengths, rows.starts, layer.offset
+    shape = {"HEADS": layer.heads, "KEY": layer.key_width, "VALUE": layer.value_width}
+    stored = tl.float8e4nv if layer.dtype.itemsize == 1 else DTYPES[layer.dtype]
+    _store[rows.most_new, count, layer.heads](
+        key, value, *where, pool.page_bytes, rows.table.stride(0), *key.stride()[:2], *value.stride()[:2],
+        **shape, BLOCK=max(block_key, block_value), STORED=stored, num_warps=1,
+    )  # fmt: skip
+
+    decoding, token_bytes = rows.most_new == 1, (block_key + block_value) * query.itemsize
+    block_m = 16 if decoding or token_bytes > 1024 else 64
+    block_n = 64
+    while block_n > 16 and (3 * block_n + block_m) * token_bytes > chip.shared_memory:
+        block_n //= 2
+    # Few rows cannot fill the chip, so their keys are split between programs.
+    splits = min(16, triton.cdiv(256, count * layer.heads)) if decoding else 1
+    out = query.new_empty(tokens, query_heads, layer.value_width)
+    parts, split_totals = out, None
+    if splits > 1:
+        parts = query.new_empty(tokens, query_heads, splits, layer.value_width, dtype=torch.float32)
+        split_totals = query.new_empty(tokens, query_heads, splits, dtype=torch.float32)
+    _attend[triton.cdiv(rows.most_new * group, block_m) * splits, count, layer.heads](
+        query, parts, split_totals, sinks, *where, pool.page_bytes // layer.dtype.itemsize, rows.table.stride(0),
+        *query.stride()[:2], scale, window or 2**30, splits, **shape, GROUP=group, STORED=stored,
+        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_KEY=block_key, BLOCK_VALUE=block_value, num_stages=3,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(tokens * query_heads,)](
+            parts, split_totals, out, splits, VALUE=layer.value_width, BLOCK_S=16, BLOCK=block_value
+        )
+    return out

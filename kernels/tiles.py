@@ -1,0 +1,132 @@
+"""Tile sizes for the matmul kernel: the heuristic, the shared-memory fit, and the pick from a table."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+logger = logging.getLogger(__name__)
+
+FUSED_RANK = 32  # Up to this rank, x @ a.T is accumulated in the weight's own loop.
+WEIGHT_BYTES = {"bf16": 2.0, "fp32": 4.0, "fp8": 1.0, "nvfp4": 9 / 16, "mxfp4": 17 / 32}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`m` rows by `n` columns, `k` deep. `swap` makes the weight the tensor core's first operand."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    swap: bool = False
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What the kernels need to know of a device. `shared_memory` is the bytes that one program may use."""
+
+    name: str
+    shared_memory: int
+    native_fp8: bool = False
+
+
+@dataclass(frozen=True)
+class Shape:
+    """An expert layer of `experts` by `width`, or with no experts a dense one from `depth` to `width`.
+
+    `format` is a key of WEIGHT_BYTES, where bf16 stands for fp16 too.
+    """
+
+    experts: int
+    width: int
+    depth: int = 0
+    format: str = "bf16"
+
+
+def rank_block(rank: int) -> int:
+    return 16 if rank <= 16 else FUSED_RANK
+
+
+def heuristic(step: str, rows_per_expert: float, shape: Shape) -> Tile:
+    """Skinny, deep tiles while reading weights is the limit, and wide ones once tensor cores are."""
+    if shape.format == "fp32":
+        return Tile(16 if rows_per_expert <= 16 else 64, 64, 32, 4, 2)
+    quantised = shape.format != "bf16"
+    if not shape.experts and rows_per_expert <= 128:
+        # One matrix has to fill the chip alone.
+        return Tile(16 if shape.width <= 2048 else 32, 32 if quantised else 64, 256, 4, 4)
+    if rows_per_expert <= 32:
+        return Tile(16 if rows_per_expert <= 8 else 32, 64, 128, 4, 3, quantised)
+    if rows_per_expert <= 96:
+        return Tile(64, 128, 128 if step.endswith("_a8") else 64, 4, 3, quantised)
+    if quantised:
+        return Tile(128, 128, 128 if step.endswith("_a8") else 64, 8, 3, True)
+    return Tile(128, 256, 64, 8, 3)
+
+
+def shared_memory(tile: Tile, format: str, rank: int, itemsize: int) -> int:
+    """An upper bound on the kernel's shared memory, which a test checks against the compiler for each target."""
+    lora = rank_block(rank) if rank else 0
+    weight_bytes = min(WEIGHT_BYTES[format], itemsize)
+    stage = (tile.m + lora) * tile.k * itemsize + tile.n * tile.k * weight_bytes
+    decoded = 0
+    if weight_bytes < itemsize:
+        stage += 4 * (tile.m + tile.n + tile.k) + tile.m * tile.k * (format == "fp8")
+        decoded = tile.n * tile.k * itemsize + tile.n * tile.k // 2
+    epilogue = tile.m * tile.n * itemsize + (tile.m + tile.n) * lora * itemsize
+    return int(max(stage * tile.stages + decoded, epilogue)) + 1024
+
+
+def fit(tile: Tile, limit: int, format: str, rank: int, itemsize: int) -> Tile:
+    """Give up pipeline stages, then depth, then width, until the tile fits in `limit` bytes."""
+    while shared_memory(tile, format, rank, itemsize) > limit:
+        if tile.stages > 3:
+            tile = replace(tile, stages=tile.stages - 1)
+        elif tile.k > 64:
+            tile = replace(tile, k=tile.k // 2)
+        elif max(tile.m, tile.n) > 128:
+            tile = replace(tile, m=min(tile.m, 128), n=min(tile.n, 128))
+        elif tile.stages > 2:
+            tile = replace(tile, stages=2)
+        elif max(tile.m, tile.n) > 32:
+            tile = replace(tile, m=max(16, tile.m // 2), n=max(32, tile.n // 2), warps=4)
+        else:
+            raise ValueError(f"No tile of the expert kernel fits in {limit} bytes of shared memory")
+    return tile
+
+
+@dataclass
+class Tiles:
+    """The tiles of one shape on one chip. `measured` maps a step to tiles by mean rows per expert."""
+
+    shape: Shape
+    chip: Chip
+    itemsize: int = 2
+    measured: Mapping[str, Mapping[float, Tile]] = field(default_factory=dict)
+    _picked: dict[tuple[str, int, int], Tile] = field(default_factory=dict)
+    _said_shrunk: bool = False
+
+    def pick(self, step: str, rows: int, rank: int) -> Tile:
+        # Three significant bits are finer than any table, and keep the memo small.
+        shift = max(0, rows.bit_length() - 3)
+        key = step, max(1, rows >> shift << shift), rank
+        if key not in self._picked:
+            self._picked[key] = self._choose(*key)
+        return self._picked[key]
+
+    def _choose(self, step: str, rows: int, rank: int) -> Tile:
+        load = rows / max(1, self.shape.experts)
+        if entries := self.measured.get(step):
+            wanted = entries[min(entries, key=lambda measured: abs(math.log(measured / load)))]
+        else:
+            wanted = heuristic(step, load, self.shape)
+        tile = fit(wanted, self.chip.shared_memory, self.shape.format, rank, self.itemsize)
+        if tile != wanted and not self._said_shrunk:
+            self._said_shrunk = True
+            logger.warning(
+                "%s has %d bytes of shared memory, so tiles shrink to fit: %s became %s.",
+                self.chip.name, self.chip.shared_memory, wanted, tile,
+            )  # fmt: skip
+        return tile

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported. Without a GPU, the kernels run in its interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(tmp_path, monkeypatch):
+    from trainer_ext.messages import say_once
+
+    monkeypatch.setenv("TRAINER_EXT_TABLES", str(tmp_path / "tables"))
+    say_once.cache_clear()
+    torch.manual_seed(0)

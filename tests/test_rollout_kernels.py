@@ -1,0 +1,86 @@
+"""Paged attention and the sampler, against plain references."""
+
+from functools import partial
+from itertools import accumulate
+
+import pytest
+import torch
+from kernel_cases import CHIP, DEVICE, DTYPES, TOLERANCE, error
+
+from trainer_ext.kernels import draw, pages
+from trainer_ext.kernels.pages import PAGE, LayerPages, PagedRows, Pool
+
+pytest.importorskip("triton")
+from trainer_ext.kernels import draw_triton, pages_triton
+
+both = pytest.mark.parametrize(
+    "attention", [partial(pages_triton.paged_attention, chip=CHIP), pages.paged_attention], ids=["triton", "twin"]
+)
+
+
+def reference(q, k, v, window, sinks):
+    k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    distance = torch.arange(len(q), device=DEVICE)[:, None] - torch.arange(len(q), device=DEVICE)
+    shares = (0.2 * torch.einsum("qhd,khd->hqk", q.double(), k)).exp() * ((distance >= 0) & (distance < (window or 999)))
+    total = shares.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", shares / total, v)
+
+
+def prefill_then_decode(attention, dtype, stored=None, window=None, sinks=None, widths=(24, 16)):
+    """The worst error over two prefill chunks and a decode step, for rows of 150 and 21 tokens in shuffled pages."""
+    layer = LayerPages(64, 2, *widths, stored or dtype)
+    pool = Pool(64 + sum(layer.sizes), torch.zeros(1, dtype=torch.int64, device=DEVICE))
+    pool.allocate(24)
+    pool.memory.fill_(255)  # NaN in every dtype.
+    as_int = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
+    table, shared = torch.randperm(24, device=DEVICE).int().view(2, 12), as_int([2 * PAGE + 3, 20])
+    sizes = (6, widths[0]), (2, widths[0]), (2, widths[1])
+    rows = [[torch.randn(count, *size, device=DEVICE).to(dtype) for size in sizes] for count in (150, 21)]
+    expected, worst = [reference(*row, window, sinks) for row in rows], 0
+    for spans in ([(0, 70), (0, 3)], [(70, 149), (3, 20)], [(149, 150), (20, 21)]):
+        new = [end - start for start, end in spans]
+        batch = PagedRows(table, shared, as_int([end for _, end in spans]), as_int([0, *accumulate(new)]), max(new))
+        inputs = [torch.cat([row[i][slice(*span)] for row, span in zip(rows, spans, strict=True)]) for i in range(3)]
+        out = attention(*inputs, pool, layer, batch, 0.2, window, sinks)
+        assert out.isfinite().all()
+        worst = max(worst, error(out, torch.cat([e[slice(*span)] for e, span in zip(expected, spans, strict=True)])))
+    return worst
+
+
+@both
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_paged_attention(attention, dtype):
+    assert prefill_then_decode(attention, dtype) < TOLERANCE[dtype]
+
+
+@both
+def test_sliding_window_and_sinks(attention):
+    assert prefill_then_decode(attention, torch.float32, window=9, sinks=torch.randn(6, device=DEVICE)) < 1e-5
+
+
+def test_fp8_cache_in_the_twin():
+    assert 1e-2 < prefill_then_decode(pages.paged_attention, torch.float32, torch.float8_e4m3fn) < 5e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("stored", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float8_e4m3fn, 8e-2)])
+def test_full_width_heads(stored, tolerance):
+    attention = partial(pages_triton.paged_attention, chip=CHIP)
+    assert prefill_then_decode(attention, torch.bfloat16, stored, widths=(128, 128)) < tolerance
+
+
+def test_the_kernel_draws_what_its_twin_draws():
+    scores = torch.randn(40, 5000, device=DEVICE)
+    scores[:, :2100] = -torch.inf
+    keys, positions = torch.randint(2**63 - 1, (40,), device=DEVICE), torch.arange(40, device=DEVICE).int()
+    tokens = draw_triton.draw(scores, keys, positions)
+    assert torch.equal(tokens, draw.draw(scores, keys, positions)) and len(tokens.unique()) > 30
+
+
+@pytest.mark.parametrize("varied", ["key", "position"])
+def test_draws_follow_the_distribution(varied):
+    shares, count = torch.tensor([0.5, 0.3, 0.15, 0.045, 0.005, 0.0]), 40000
+    fixed = torch.full((count,), 12345)
+    keys, positions = (torch.randint(2**63 - 1, (count,)), fixed) if varied == "key" else (fixed, torch.arange(count))
+    found = draw.draw(shares.log().expand(count, -1), keys, positions).bincount(minlength=6) / count
+    assert ((found - shares).abs() <= 4 * (shares / count).sqrt()).all()

@@ -1,0 +1,87 @@
+"""Which device this is. Nothing is asked of a driver until `detect` is called."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    """`platform` is cuda, rocm, xpu or cpu. Sizes are in bytes, and None where a description leaves them unknown."""
+
+    platform: str
+    name: str
+    capability: tuple[int, int] | None = None
+    memory: int | None = None
+    shared_memory: int | None = None
+    triton: bool = True
+
+    @property
+    def capability_text(self) -> str | None:
+        return self.capability and "{}.{}".format(*self.capability)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform}{f' {self.capability_text}' if self.capability else ''})"
+
+
+def default_device() -> torch.device:
+    """This process's GPU, or else the CPU. A build of torch without CUDA is never asked about CUDA."""
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if (torch.version.cuda or torch.version.hip) and torch.cuda.is_available():
+        return torch.device("cuda", index % torch.cuda.device_count() if index else torch.cuda.current_device())
+    if torch.version.xpu and torch.xpu.is_available():
+        return torch.device("xpu", index % torch.xpu.device_count() if index else torch.xpu.current_device())
+    return torch.device("cpu")
+
+
+@cache
+def detect(device: torch.device) -> Device:
+    triton = importlib.util.find_spec("triton") is not None
+    if device.type == "cuda":
+        found = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            return Device("rocm", found.name, None, found.total_memory, None, triton)
+        shared = found.shared_memory_per_block_optin
+        return Device("cuda", found.name, (found.major, found.minor), found.total_memory, shared, triton)
+    if device.type == "xpu":
+        found = torch.xpu.get_device_properties(device)
+        return Device("xpu", found.name, None, found.total_memory, None, triton)
+    return Device("cpu", device.type.upper(), None, psutil.virtual_memory().total, None, triton)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process could still allocate, under any allocator cap."""
+    if device.type not in ("cuda", "xpu"):
+        return psutil.virtual_memory().available
+    api = torch.get_device_module(device)
+    free, total = api.mem_get_info(device)
+    cap = total * api.get_per_process_memory_fraction(device)
+    return int(min(free + api.memory_reserved(device), cap)) - api.memory_allocated(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that torch has held on a GPU, or that this process has held on the CPU."""
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).max_memory_allocated(device)
+    if psutil.WINDOWS:
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type in ("cuda", "xpu"):
+        torch.get_device_module(device).synchronize(device)
+
+
+def user_tables() -> Path:
+    """Where `trainer-ext tune` writes, and where the lookup looks first."""
+    if folder := os.environ.get("TRAINER_EXT_TABLES"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "trainer-ext" / "moe_configs"

@@ -1,0 +1,91 @@
+"""Send each operation to its Triton kernel or to its PyTorch twin, as the capability table says."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..kernels import draw as draw_twin
+from ..kernels import experts_torch, pages
+from ..kernels.operands import Activation, Projection, Weight
+from ..kernels.tables import load_tiles
+from ..kernels.tiles import Shape, Tiles
+from ..messages import say_once
+from .capabilities import chip, choose_backend
+from .device import detect, user_tables
+
+if TYPE_CHECKING:
+    from ..kernels.experts_triton import Launcher
+
+
+@cache
+def uses_triton(device: torch.device) -> bool:
+    found = detect(device)
+    choice = choose_backend(found, "bf16")
+    if choice.backend == "torch":
+        say_once(f"Running on {found}: {choice.reason}.")
+    return choice.backend == "triton"
+
+
+def table_format(weight_format: str, dtype: torch.dtype) -> str:
+    if weight_format in ("plain", "bf16"):
+        return "fp32" if dtype == torch.float32 else "bf16"
+    return weight_format
+
+
+def _launcher(x: Tensor, weight: Weight, experts: int, width: int, depth: int, fp8_activations: bool) -> "Launcher":
+    from ..kernels.experts_triton import Launcher
+
+    shape = Shape(experts, width, depth, table_format(weight.format, x.dtype))
+    return Launcher(_tiles(shape, x.device, x.itemsize), fp8_activations)
+
+
+@cache
+def _tiles(shape: Shape, device: torch.device, itemsize: int) -> Tiles:
+    return load_tiles(shape, chip(detect(device)), itemsize, user_tables())
+
+
+def experts(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation,
+    fp8_activations: bool = False,
+) -> Tensor:  # fmt: skip
+    if not uses_triton(x.device):
+        return experts_torch.experts(x, ids, weights, up, down, activation, fp8_activations)
+    from ..kernels import experts_triton
+
+    count, _, width = down.weight.shape
+    with torch.accelerator.device_index(x.device.index):
+        run = _launcher(x, down.weight, count, width, 0, fp8_activations)
+        return experts_triton.experts(x, ids, weights, up, down, activation, run)
+
+
+def dense(x: Tensor, projection: Projection, fp8_activations: bool = False) -> Tensor:
+    """A frozen projection with one matrix, on [..., in]."""
+    rows, (_, width, depth) = x.reshape(-1, x.shape[-1]), projection.weight.shape
+    if uses_triton(x.device):
+        from ..kernels import experts_triton
+
+        with torch.accelerator.device_index(x.device.index):
+            y = experts_triton.dense(rows, projection, _launcher(x, projection.weight, 0, width, depth, fp8_activations))
+    else:
+        y = experts_torch.projector(projection, fp8_activations)(rows, 0)
+    return y.view(*x.shape[:-1], width)
+
+
+def paged_attention(device: torch.device) -> Callable[..., Tensor]:
+    if not uses_triton(device):
+        return pages.paged_attention
+    from ..kernels import pages_triton
+
+    return partial(pages_triton.paged_attention, chip=chip(detect(device)))
+
+
+def draw(scores: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
+    if not uses_triton(scores.device):
+        return draw_twin.draw(scores, keys, positions)
+    from ..kernels import draw_triton
+
+    with torch.accelerator.device_index(scores.device.index):
+        return draw_triton.draw(scores, keys, positions)

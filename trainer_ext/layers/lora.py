@@ -1,0 +1,89 @@
+"""PEFT's LoRA layers, subclassed to hand their factors to the kernels instead of building W + BA.
+
+Parameters keep PEFT's names and layout, so adapters move freely between us and stock PEFT.
+"""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import layer as peft_layers
+from torch import Tensor, nn
+
+from ..kernels.operands import Lora
+from ..messages import say_once
+from .dense import Linear
+from .experts import IMPLEMENTATION, is_experts, weight_names
+
+
+class Factors(peft_layers.LoraLayer):
+    """What both layers share. During a rollout, `packed` is the engine's copy of `factors()`."""
+
+    packed: Lora | None = None
+
+    def live_adapters(self) -> list[str]:
+        if self.disable_adapters or self.merged:
+            return []
+        return [name for name in self.active_adapters if name in self.lora_A]
+
+    def factors(self) -> Lora | None:
+        """The active adapters as one. PEFT holds A as (E, r, in), but B as (out, r, E)."""
+        count, parts = getattr(self, "num_experts", 1), []
+        for name in self.live_adapters():
+            a, b = self.lora_A[name].weight, self.lora_B[name].weight
+            b = b.unflatten(1, (-1, count)).permute(2, 1, 0)
+            parts.append(Lora(a.unflatten(0, (count, -1)), b, float(self.scaling[name])))
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        return Lora(torch.cat([p.a for p in parts], 1), torch.cat([p.b * p.scale for p in parts], 1), 1.0)
+
+
+class ParamWrapper(peft_layers.ParamWrapper, Factors):
+    """One expert parameter's adapter. PEFT recognises nested wrappers by this class name."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        ours = self.get_base_layer().config._experts_implementation == IMPLEMENTATION
+        if not ours:
+            say_once("The experts implementation was changed, so PEFT builds W + BA on every forward, which is slow.")
+        if ours and self.live_adapters() and kwargs.get("adapter_names") is None:
+            adapters = {**kwargs.pop("adapters", {}), self.parameter_name: self.packed or self.factors()}
+            return self.base_layer(x, *args, adapters=adapters, **kwargs)
+        return super().forward(x, *args, **kwargs)
+
+
+class LoraLinear(peft_layers.Linear, Factors):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.packed is not None:
+            return self.base_layer.project(x, self.packed)
+        if not args and not kwargs and self.fusable():
+            return self.base_layer.project(x, self.factors())
+        return super().forward(x, *args, **kwargs)
+
+    def fusable(self) -> bool:
+        """Plain LoRA on a frozen weight. Dropout, DoRA and the like take PEFT's own forward."""
+        names = self.live_adapters()
+        plain = not any(
+            name in self.lora_variant
+            or self.lora_bias[name]
+            or (self.training and getattr(self.lora_dropout[name], "p", 0) > 0)
+            for name in names
+        )
+        # Under autocast, an fp32 weight is quicker through the cast that PEFT's forward gets.
+        cast = self.base_layer.weight.itemsize == 4 and torch.is_autocast_enabled(self.base_layer.weight.device.type)
+        offloaded = hasattr(self.base_layer, "_hf_hook")
+        return bool(names) and plain and not cast and not offloaded and self.base_layer.frozen()
+
+
+def use_our_lora(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is peft_layers.ParamWrapper:
+            base = module.get_base_layer()
+            if is_experts(base) and module.parameter_name in weight_names(base):
+                module.__class__ = ParamWrapper
+        elif type(module) is peft_layers.Linear and type(module.base_layer) is Linear:
+            module.__class__ = LoraLinear
+
+
+def set_dense_dropout(model: nn.Module, adapter: str, share: float) -> None:
+    for module in model.modules():
+        if isinstance(module, peft_layers.Linear) and adapter in module.lora_dropout:
+            module.lora_dropout[adapter] = nn.Dropout(share).train(module.training)

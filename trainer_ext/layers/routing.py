@@ -1,0 +1,131 @@
+"""Record the experts that routers choose, and make them choose the same again.
+
+A router picks with `topk` over one score per expert. Inside a router we answer that one call, and the
+family's own code turns the answer into routing weights, with gradients. Recomputation under activation
+checkpointing gets the forward's answer in the same way.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .experts import experts_modules
+
+FREE = -1
+
+
+@dataclass
+class Routing:
+    """The routing of one forward. `forced` is [tokens, layers, K], with FREE where the router decides.
+
+    By expert layer, `chosen` is what was used and `preferred` what the router would have taken, both [tokens, K].
+    """
+
+    forced: Tensor | None = None
+    chosen: dict[int, Tensor] = field(default_factory=dict)
+    preferred: dict[int, Tensor] = field(default_factory=dict)
+    open_modes: list[TorchFunctionMode] = field(default_factory=list)
+
+
+def stacked(by_layer: dict[int, Tensor]) -> Tensor:
+    """[tokens, layers, K]"""
+    return torch.stack([by_layer[layer] for layer in sorted(by_layer)], 1)
+
+
+_current: ContextVar[Routing | None] = ContextVar("routing", default=None)
+
+
+@contextmanager
+def routed(routing: Routing) -> Iterator[Routing]:
+    token = _current.set(routing)
+    try:
+        yield routing
+    finally:
+        _current.reset(token)
+
+
+@dataclass(frozen=True)
+class _RouterHooks:
+    layer: int
+    experts: int
+    top_k: int | None
+
+    def enter(self, *_: Any) -> None:
+        if routing := _current.get():
+            routing.open_modes.append(_AnswerTopK(routing, self).__enter__())
+
+    def leave(self, *_: Any) -> None:
+        if (routing := _current.get()) and routing.open_modes:
+            routing.open_modes.pop().__exit__(None, None, None)
+
+
+class _AnswerTopK(TorchFunctionMode):
+    def __init__(self, routing: Routing, router: _RouterHooks) -> None:
+        super().__init__()
+        self.routing, self.router = routing, router
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in (torch.topk, Tensor.topk):
+            return func(*args, **kwargs)
+        scores, k = args[0], args[1] if len(args) > 1 else kwargs["k"]
+        # Grouped routers also rank groups, and experts within a group.
+        if scores.ndim != 2 or (scores.shape[1], k) != (self.router.experts, self.router.top_k):
+            return func(*args, **kwargs)
+        routing, layer = self.routing, self.router.layer
+        values, own = func(scores.detach(), *args[1:], **kwargs)
+        if layer not in routing.chosen:
+            forced = None if routing.forced is None else routing.forced[:, layer]
+            routing.preferred[layer] = own
+            routing.chosen[layer] = own if forced is None else torch.where(forced == FREE, own, forced)
+        ids = routing.chosen[layer]
+        if ids is not own or scores.requires_grad:
+            values = scores.gather(1, ids)
+        return torch.return_types.topk((values, ids))
+
+
+@dataclass(frozen=True)
+class _PinnedCheckpoint:
+    """Runs a layer's forward and its recomputation under one Routing."""
+
+    checkpoint: Callable[..., Any]
+
+    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.checkpoint(partial(_routed_call, _current.get() or Routing(), forward), *args, **kwargs)
+
+
+def _routed_call(routing: Routing, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with routed(routing):
+        return function(*args, **kwargs)
+
+
+def _pin_checkpoint(layer: nn.Module, _: Any) -> None:
+    # Every switch of checkpointing installs a fresh function, so it is wrapped as the layer is entered.
+    checkpoint = vars(layer).get("_gradient_checkpointing_func")
+    if checkpoint and not isinstance(checkpoint, _PinnedCheckpoint):
+        vars(layer)["_gradient_checkpointing_func"] = _PinnedCheckpoint(checkpoint)
+
+
+def watch_routers(model: nn.Module) -> None:
+    if any(_pin_checkpoint in module._forward_pre_hooks.values() for module in model.modules()):
+        return
+    for layer, (name, experts) in enumerate(experts_modules(model)):
+        block = model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
+        router = getattr(block, "router", None) or getattr(block, "gate", None)
+        if router is None or isinstance(router, nn.Linear):
+            router = block
+        top_k = getattr(router, "top_k", None) or getattr(experts.config, "num_experts_per_tok", None)
+        hooks = _RouterHooks(layer, experts.get_parameter("down_proj").shape[0], top_k)
+        router.register_forward_pre_hook(hooks.enter)
+        router.register_forward_hook(hooks.leave, always_call=True)
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.register_forward_pre_hook(_pin_checkpoint)

@@ -1,0 +1,114 @@
+"""Our entry in transformers' attention registry, and the probe that tells whether pages can serve a model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from ..backends import ops
+from ..kernels.pages import LayerPages, PagedRows, Pool
+from ..layers.experts import experts_modules
+from ..layers.routing import Routing, routed
+
+IMPLEMENTATION = "trainer_ext_pages"
+UNDERSTOOD = {"scaling", "sliding_window", "s_aux", "dropout", "position_ids", "use_cache", "logits_to_keep"}
+
+
+class CannotPage(Exception):
+    """The pages cannot serve this model, for the reason given."""
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
+    attend: Callable[..., Tensor] | None = None, **options: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """The engine lays all rows end to end in a batch of one, and passes `attend` through the model's kwargs."""
+    if attend is None or mask is not None:
+        raise CannotPage("its attention builds a mask of its own or drops extra arguments")
+    return attend(module, *(t[0].transpose(0, 1) for t in (query, key, value)), options)[None], None
+
+
+@contextmanager
+def paged_attention_selected(model: nn.Module) -> Iterator[None]:
+    """Under a name that it does not know, transformers builds no mask: so the name must not outlive the rollout."""
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    config = model.config.get_text_config()  # type: ignore[operator, union-attr]
+    before, config._attn_implementation_internal = config._attn_implementation, IMPLEMENTATION
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = before
+
+
+@dataclass
+class Layout:
+    """What a page holds for each layer, and what else one token through the model showed."""
+
+    layers: dict[int, LayerPages] = field(default_factory=dict)
+    page_bytes: int = 0
+    vocabulary: int = 0
+    route_shape: tuple[int, int] | None = None  # Expert layers and top-k, if the routers can be replayed.
+
+    def attend(
+        self, pool: Pool, rows: PagedRows, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        scale, window = options.get("scaling") or q.shape[-1] ** -0.5, options.get("sliding_window")
+        layer = self.layers[module.layer_idx]  # type: ignore[index]
+        return ops.paged_attention(q.device)(q, k.to(q.dtype), v, pool, layer, rows, scale, window, options.get("s_aux"))
+
+
+def probe(model: Any, cache_dtype: torch.dtype | None) -> Layout:
+    """Send one token through the model, with our attention selected. Raises CannotPage."""
+    config, layout = model.config.get_text_config(), Layout()
+    _check_config(model, config)
+    layer_types = getattr(config, "layer_types", None)
+
+    def measure(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        index = getattr(module, "layer_idx", None)
+        if index is None or index in layout.layers or len(k) != 1:
+            raise CannotPage("its attention layers do not each keep their own keys")
+        for name, value in options.items():
+            if value is not None and value is not False and name not in UNDERSTOOD | {"is_causal", "return_dict"}:
+                raise CannotPage(f"its attention takes `{name}`")
+        sliding = layer_types[index] == "sliding_attention" if layer_types else getattr(config, "sliding_window", None)
+        if bool(sliding) != bool(options.get("sliding_window")):
+            raise CannotPage("its sliding window exists only in its mask")
+        layer = LayerPages(layout.page_bytes, k.shape[1], k.shape[2], v.shape[2], cache_dtype or q.dtype)
+        layout.layers[index] = layer
+        layout.page_bytes += sum(layer.sizes)
+        return q.new_zeros(1, q.shape[1], v.shape[2])
+
+    zero = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    with routed(Routing()) as routing:
+        layout.vocabulary = forward(model, zero[0], zero[0], measure).shape[-1]
+    if len(layout.layers) != config.num_hidden_layers:
+        raise CannotPage("some of its layers do not use transformers' attention registry")
+    if routing.chosen and len(routing.chosen) == len(list(experts_modules(model))):
+        layout.route_shape = len(routing.chosen), routing.chosen[0].shape[1]
+    return layout
+
+
+def _check_config(model: Any, config: Any) -> None:
+    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if others or model._is_stateful:
+        raise CannotPage(f"it has {', '.join(sorted(others)) or 'recurrent'} layers")
+    if not model._supports_attention_backend:
+        raise CannotPage("it does not use transformers' attention registry")
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
+        raise CannotPage("its rotary embedding changes with the length of the batch")
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        raise CannotPage("it is spread over several devices")
+
+
+def forward(model: Any, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor], logits: bool = True) -> Tensor:
+    """Logits [tokens, vocabulary], or only the last row of them."""
+    extra = {"output_router_logits": False} if getattr(model.config, "output_router_logits", False) else {}
+    # The class's forward: a trainer wraps the instance's in autocast.
+    return type(model).forward(
+        model, input_ids=tokens[None], position_ids=positions[None], use_cache=False,
+        logits_to_keep=0 if logits else 1, attend=attend, **extra,
+    ).logits[0]  # fmt: skip

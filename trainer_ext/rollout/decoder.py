@@ -1,0 +1,115 @@
+"""One decode step over fixed buffers, run eagerly or replayed from a CUDA graph."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.pages import PagedRows, Pool
+from ..layers.routing import Routing, routed, stacked
+from ..messages import say_once
+from .attention import Layout, forward
+from .sampling import Sampling, sample
+from .scheduler import Running
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+MOST_ROWS = BUCKETS[-1]
+
+
+def page_table(page_lists: list[list[int]], rows: int, width: int) -> Tensor:
+    table = np.zeros((rows, width), np.int32)
+    for line, pages in zip(table, page_lists, strict=False):
+        line[: len(pages)] = pages
+    return torch.from_numpy(table)
+
+
+class Decoder:
+    """A step feeds each row its last token and leaves the next one in its place, with no word from the host.
+
+    It holds no reference to the model, which may so be freed together with its engine.
+    """
+
+    def __init__(self, layout: Layout, pool: Pool, how: Sampling, table_width: int, graphed: bool) -> None:
+        self.layout, self.pool, self.how, self.graphed = layout, pool, how, graphed
+        zeros = partial(torch.zeros, device=pool.address.device)
+        self.tokens, self.keys = zeros(2, MOST_ROWS, dtype=torch.int64)
+        self.lengths, self.shared, self.active = zeros(3, MOST_ROWS, dtype=torch.int32)
+        self.table = zeros(MOST_ROWS, table_width, dtype=torch.int32)
+        self.starts = torch.arange(MOST_ROWS + 1, dtype=torch.int32, device=pool.address.device)
+        self.logprobs = zeros(MOST_ROWS, dtype=torch.float32)
+        self.routes = zeros(MOST_ROWS, *(layout.route_shape or (0, 0)), dtype=torch.int16)
+        self.seen = zeros(MOST_ROWS, layout.vocabulary, dtype=torch.bool) if how.repetition_penalty != 1 else None
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self.rows = self.size = 0
+
+    def load(self, running: list[Running]) -> None:
+        """Make these the batch. Rows that pad it to a bucket stay on the first slot of page 0."""
+        self.rows = len(running)
+        self.size = next(size for size in BUCKETS if size >= self.rows) if self.graphed else self.rows
+        states = [
+            ((row.tokens or row.prompt)[-1], row.key, len(row.prompt) + len(row.tokens), len(row.prompt) - 1, 1)
+            for row in (each.row for each in running)
+        ]
+        columns = torch.tensor(states + [(0, 0, 1, 0, 0)] * (self.size - self.rows)).to(self.tokens.device).T
+        for buffer, column in zip((self.tokens, self.keys, self.lengths, self.shared, self.active), columns, strict=True):
+            buffer[: self.size] = column
+        pages = [each.prompt.pages + each.own_pages for each in running]
+        width = max(map(len, pages))
+        self.table[: self.size, :width] = page_table(pages, self.size, width).to(self.table.device)
+        if self.seen is not None:
+            self.seen[: self.size] = False
+            for marks, each in zip(self.seen, running, strict=False):
+                marks[torch.tensor([*each.row.prompt, *each.row.tokens])] = True
+
+    def run(self, model: Any, steps: int) -> list[Tensor]:
+        """Tokens, log-probs and routes of the next steps, as [rows, steps, ...] on the host."""
+        results = []
+        for _ in range(steps):
+            if self.size in self.graphs:
+                self.graphs[self.size].replay()
+            elif self.graphed:
+                self._step_and_capture(model)
+            else:
+                self._step(model)
+            results.append([buffer[: self.rows].clone() for buffer in (self.tokens, self.logprobs, self.routes)])
+        return [torch.stack(parts, 1).cpu() for parts in zip(*results, strict=True)]
+
+    def _step(self, model: Any) -> None:
+        live = slice(self.size)
+        tokens, lengths, shared = self.tokens[live], self.lengths[live], self.shared[live]
+        rows = PagedRows(self.table[live], shared, lengths, self.starts[: self.size + 1], 1)
+        positions = lengths - 1
+        with routed(Routing()) as routing:
+            logits = forward(model, tokens, positions.long(), partial(self.layout.attend, self.pool, rows))
+        seen = None if self.seen is None else self.seen[live]
+        chosen, self.logprobs[live] = sample(logits.float(), self.how, self.keys[live], positions - shared, seen)
+        if seen is not None:
+            seen.scatter_(1, chosen[:, None], True)
+        if self.layout.route_shape:
+            self.routes[live] = stacked(routing.chosen)
+        tokens.copy_(chosen * self.active[live])
+        lengths += self.active[live]
+
+    def _step_and_capture(self, model: Any) -> None:
+        """The eager step compiles the kernels, and shows whether the model ever waits for the device."""
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._step(model)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        if waits := [w for w in caught if "called a synchronizing" in str(w.message)]:
+            place = f"{waits[0].filename}:{waits[0].lineno}"
+            say_once(f"Decoding without CUDA graphs, which is slower: the model waits for the GPU at {place}.")
+            self.graphed = False
+            return
+        graph, memory = torch.cuda.CUDAGraph(), next((other.pool() for other in self.graphs.values()), None)
+        # Other threads, such as a data loader's, may call CUDA meanwhile.
+        with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
+            self._step(model)
+        self.graphs[self.size] = graph

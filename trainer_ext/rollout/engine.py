@@ -1,0 +1,135 @@
+"""The rollout engine: rows in, tokens out, on the trainer's own weights."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from tqdm.auto import tqdm
+
+from ..backends import ops
+from ..backends.capabilities import capability, require_fp8_hardware
+from ..backends.device import detect, free_memory
+from ..kernels.codes import E4M3
+from ..kernels.operands import Lora
+from ..kernels.pages import PAGE, Pool
+from ..messages import InputError, say_once
+from .attention import CannotPage, Layout, paged_attention_selected, probe
+from .decoder import MOST_ROWS, Decoder
+from .fallback import generate_with_cache
+from .mode import fingerprint, rollout_mode
+from .prefill import prefill
+from .sampling import Row, Sampling
+from .scheduler import Scheduler, pages_of, pages_wanted
+
+STEPS_PER_LOOK = 8  # A graph runs this many steps before the host looks for rows that have stopped.
+WORK_SPACE = 2 * 2**30  # Left free, at most, for a prefill chunk and the logits.
+PROGRESS_AFTER_SECONDS = 10
+CACHE_DTYPES = {"auto": None, "fp8": E4M3}
+
+_engines: WeakKeyDictionary[Any, "Engine"] = WeakKeyDictionary()
+
+
+def roll_out(
+    model: Any, rows: list[Row], how: Sampling, kv_cache_dtype: str = "auto", record: bool = False, progress: bool = True
+) -> None:
+    """Fill in each row's tokens and log-probs, and with `record` its routes. `model` may be a PEFT model."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if kv_cache_dtype not in CACHE_DTYPES:
+        raise InputError(f"kv_cache_dtype must be auto or fp8, not {kv_cache_dtype!r}.")
+    if kv_cache_dtype == "fp8":
+        require_fp8_hardware(detect(base.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
+    engine = _engines.setdefault(base, Engine())
+    total = sum(row.limit for row in rows)
+    bar = tqdm(desc="Rollout", total=total, unit="token", delay=PROGRESS_AFTER_SECONDS, leave=False, disable=not progress)
+    with bar, rollout_mode(base, engine.adapter_copies):
+        try:
+            _check_adapter_kind(model)
+            with paged_attention_selected(base), torch.accelerator.device_index(base.device.index):
+                engine.prepare(base, how, CACHE_DTYPES[kv_cache_dtype], max(map(pages_of, rows)))
+                engine.run(base, rows, record, bar)
+        except CannotPage as reason:
+            if kv_cache_dtype != "auto":
+                raise InputError(f"kv_cache_dtype=fp8 needs the paged cache, and {reason}. Use auto.") from None
+            say_once(f"{type(base).__name__} generates through transformers' cache, which is slower, because {reason}.")
+            generate_with_cache(model, rows, how, bar)
+
+
+def _check_adapter_kind(model: Any) -> None:
+    config = getattr(model, "active_peft_config", None)
+    if config and (config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)):
+        raise CannotPage("its adapter works on the input sequence")
+
+
+class Engine:
+    """What one model keeps between rollouts: packed adapters and CUDA graphs, but no keys or values."""
+
+    layout: Layout
+    decoder: Decoder
+
+    def __init__(self) -> None:
+        self.adapter_copies: dict[str, Lora] = {}
+        self.baked: list[Any] = []
+
+    def prepare(self, model: Any, how: Sampling, cache_dtype: torch.dtype | None, row_pages: int) -> None:
+        baked = [how, cache_dtype, *fingerprint(model)]
+        if baked == self.baked and row_pages <= self.decoder.table.shape[1]:
+            return
+        device, self.layout = model.device, probe(model, cache_dtype)
+        pool = Pool(self.layout.page_bytes, torch.zeros(1, dtype=torch.int64, device=device))
+        graphed = ops.uses_triton(device) and capability(detect(device)).graphs
+        self.decoder = Decoder(self.layout, pool, how, max(2048, 2 ** row_pages.bit_length()), graphed)
+        self.baked = baked
+
+    def run(self, model: Any, rows: list[Row], record: bool, bar: tqdm) -> None:
+        decoder, pages = self.decoder, self._pool_pages(model.device, rows)
+        route_type = self._route_type(model) if record else None
+        scheduler, changed = Scheduler(rows, pages, MOST_ROWS), True
+        decoder.pool.allocate(pages + 1)
+        try:
+            while scheduler.running or scheduler.waiting:
+                if changed:
+                    prefill(model, self.layout, decoder.pool, fresh := scheduler.admit())
+                    for prompt in fresh:
+                        prompt.routes = [piece.to(route_type) for piece in prompt.routes] if route_type else []
+                    decoder.load(scheduler.running)
+                changed = self._decode(model, scheduler, route_type, bar)
+        finally:
+            decoder.pool.memory = None
+
+    def _decode(self, model: Any, scheduler: Scheduler, route_type: torch.dtype | None, bar: tqdm) -> bool:
+        """Run a few steps, and tell whether any row has finished."""
+        running, stops = list(scheduler.running), self.decoder.how.stop_tokens
+        room = min(each.row.limit - len(each.row.tokens) for each in running)
+        tokens, logprobs, routes = self.decoder.run(model, min(room, STEPS_PER_LOOK if self.decoder.graphed else 1))
+        routes = routes.to(route_type or routes.dtype)
+        for index, (each, new, scores) in enumerate(zip(running, tokens.tolist(), logprobs.tolist(), strict=True)):
+            row, count = each.row, next((i + 1 for i, token in enumerate(new) if token in stops), len(new))
+            if route_type:
+                row.routes = [*(row.routes if row.tokens else each.prompt.routes), routes[index, :count]]
+            row.tokens += new[:count]
+            row.logprobs += scores[:count]
+            bar.update(count)
+            if row.tokens[-1] in stops or len(row.tokens) == row.limit:
+                bar.total -= row.limit - len(row.tokens)
+                scheduler.finish(each)
+        return len(scheduler.running) < len(running)
+
+    def _route_type(self, model: Any) -> torch.dtype | None:
+        if self.layout.route_shape is None:
+            return None
+        most = max(len(p) for name, p in model.named_parameters() if name.endswith(".down_proj"))
+        return torch.uint8 if most <= 256 else torch.int16
+
+    def _pool_pages(self, device: torch.device, rows: list[Row]) -> int:
+        """What the work needs, or what is free if that is less. The pool is gone before the update starts."""
+        free, page_bytes = free_memory(device), self.layout.page_bytes
+        available = int(0.9 * free - min(WORK_SPACE, free // 2)) // page_bytes
+        wanted, least = pages_wanted(rows, MOST_ROWS), max(map(pages_of, rows))
+        if available < least:
+            raise torch.OutOfMemoryError(
+                f"One row of {least * PAGE} tokens needs {least * page_bytes / 2**30:.2f} GiB of keys and values, and"
+                f" {free / 2**30:.2f} GiB is free. Lower max_completion_length or max_new_tokens, or shorten the prompts."
+            )
+        if available < wanted:
+            say_once("The rollout's keys and values do not all fit in free memory, so some rows wait for others.")
+        return min(wanted, available)
