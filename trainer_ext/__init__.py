@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .backends.defaults import apply_safe_defaults
     from .configs import GRPOConfig, SFTConfig
     from .grpo import GRPOTrainer
-    from .loading import load_model
+    from .loading.model import load_model
     from .rollout.generation import generate
     from .sft import SFTTrainer
 
@@ -20,7 +20,7 @@ _HOMES = {
     "SFTTrainer": "sft",
     "apply_safe_defaults": "backends.defaults",
     "generate": "rollout.generation",
-    "load_model": "loading",
+    "load_model": "loading.model",
 }
 
 

@@ -23,6 +23,7 @@ class Capability:
     native_fp8: bool = False
     bf16: bool = True
     graphs: bool = True
+    flash_attention: bool = True
     avoid_deepgemm: str | None = None
 
 
@@ -43,12 +44,12 @@ TABLE: dict[tuple[str, tuple[int, int] | None], Capability] = {
     ("cuda", (11, 0)): Capability("Jetson Thor", 227 * KIB, native_fp8=True),
     ("cuda", (12, 0)): Capability("RTX 50, RTX PRO 6000", 99 * KIB, native_fp8=True, avoid_deepgemm=_WARM_UP),
     ("cuda", (12, 1)): Capability("GB10", 99 * KIB, native_fp8=True, avoid_deepgemm=_WARM_UP),
-    ("rocm", None): Capability("AMD GPUs", 64 * KIB),
-    ("xpu", None): Capability("Intel GPUs", 64 * KIB, graphs=False),
-    ("cpu", None): Capability("CPUs", kernels=False, bf16=False, graphs=False),
+    ("rocm", None): Capability("AMD GPUs", 64 * KIB, flash_attention=False),
+    ("xpu", None): Capability("Intel GPUs", 64 * KIB, graphs=False, flash_attention=False),
+    ("cpu", None): Capability("CPUs", kernels=False, bf16=False, graphs=False, flash_attention=False),
 }
-PORTABLE = Capability("an unknown GPU")
-TOO_OLD = Capability("GPUs older than capability 8.0", kernels=False, bf16=False, graphs=False)
+PORTABLE = Capability("an unknown GPU", flash_attention=False)
+TOO_OLD = Capability("GPUs older than capability 8.0", kernels=False, bf16=False, graphs=False, flash_attention=False)
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,11 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).synchronize(device)
 
 
+def sharded_launch() -> bool:
+    """Whether `accelerate launch` was asked to shard the model. On CPUs it then runs DDP without a word."""
+    return any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+
+
 def user_tables() -> Path:
     """Where `trainer-ext tune` writes, and where the lookup looks first."""
     if folder := os.environ.get("TRAINER_EXT_TABLES"):

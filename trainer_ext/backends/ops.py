@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..kernels import draw as draw_twin
-from ..kernels import experts_torch, pages
+from ..kernels import experts_torch, packed, pages
 from ..kernels.operands import Activation, Projection, Weight
 from ..kernels.tables import load_tiles
 from ..kernels.tiles import Shape, Tiles
 from ..messages import say_once
-from .capabilities import chip, choose_backend
+from .capabilities import capability, chip, choose_backend
 from .device import detect, user_tables
 
 if TYPE_CHECKING:
@@ -89,3 +89,13 @@ def draw(scores: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
 
     with torch.accelerator.device_index(scores.device.index):
         return draw_triton.draw(scores, keys, positions)
+
+
+def packed_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    width = query.shape[2]
+    fits = query.itemsize == 2 and value.shape[2] <= width <= 256 and width % 8 == 0
+    if fits and capability(detect(query.device)).flash_attention:
+        return packed.flash_attention(query, key, value, *rest)
+    if not query.is_cpu:
+        say_once(f"The update attends row by row, which is slower: FlashAttention is not used for {query.dtype} here.")
+    return packed.looped_attention(query, key, value, *rest)

@@ -73,8 +73,12 @@ def experts_forward(
 def use_our_experts(model: nn.Module) -> None:
     moe.ExpertsInterface.register(IMPLEMENTATION, experts_forward)
     # The model's own setter skips classes whose source file it cannot read, and would do so silently.
-    configs = [module.config for _, module in experts_modules(model)]
-    for config in configs:
-        config._experts_implementation_internal = IMPLEMENTATION  # type: ignore[union-attr]
-    if not configs and any("expert" in name for name, _ in model.named_parameters()):
+    found = dict(experts_modules(model))
+    for name, module in found.items():
+        module.config._experts_implementation_internal = IMPLEMENTATION  # type: ignore[union-attr]
+        # A Hub kernel in place of a block's forward would read the weights itself, and skip the adapters.
+        for owner in (module, model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])):
+            if not hasattr(owner, "_hf_hook"):
+                vars(owner).pop("forward", None)
+    if not found and any("expert" in name for name, _ in model.named_parameters()):
         say_once(f"{type(model).__name__} is not in transformers' experts registry, so its own slower experts run.")

@@ -1,21 +1,18 @@
 """Record the experts that routers choose, and make them choose the same again.
 
 A router picks with `topk` over one score per expert. Inside a router we answer that one call, and the
-family's own code turns the answer into routing weights, with gradients. Recomputation under activation
-checkpointing gets the forward's answer in the same way.
+family's own code turns the answer into routing weights, with gradients.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .experts import experts_modules
 
@@ -32,6 +29,7 @@ class Routing:
     forced: Tensor | None = None
     chosen: dict[int, Tensor] = field(default_factory=dict)
     preferred: dict[int, Tensor] = field(default_factory=dict)
+    experts: int = 0
     open_modes: list[TorchFunctionMode] = field(default_factory=list)
 
 
@@ -41,6 +39,10 @@ def stacked(by_layer: dict[int, Tensor]) -> Tensor:
 
 
 _current: ContextVar[Routing | None] = ContextVar("routing", default=None)
+
+
+def current_routing() -> Routing | None:
+    return _current.get()
 
 
 @contextmanager
@@ -84,7 +86,7 @@ class _AnswerTopK(TorchFunctionMode):
         values, own = func(scores.detach(), *args[1:], **kwargs)
         if layer not in routing.chosen:
             forced = None if routing.forced is None else routing.forced[:, layer]
-            routing.preferred[layer] = own
+            routing.preferred[layer], routing.experts = own, max(routing.experts, scores.shape[1])
             routing.chosen[layer] = own if forced is None else torch.where(forced == FREE, own, forced)
         ids = routing.chosen[layer]
         if ids is not own or scores.requires_grad:
@@ -92,40 +94,16 @@ class _AnswerTopK(TorchFunctionMode):
         return torch.return_types.topk((values, ids))
 
 
-@dataclass(frozen=True)
-class _PinnedCheckpoint:
-    """Runs a layer's forward and its recomputation under one Routing."""
-
-    checkpoint: Callable[..., Any]
-
-    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.checkpoint(partial(_routed_call, _current.get() or Routing(), forward), *args, **kwargs)
-
-
-def _routed_call(routing: Routing, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with routed(routing):
-        return function(*args, **kwargs)
-
-
-def _pin_checkpoint(layer: nn.Module, _: Any) -> None:
-    # Every switch of checkpointing installs a fresh function, so it is wrapped as the layer is entered.
-    checkpoint = vars(layer).get("_gradient_checkpointing_func")
-    if checkpoint and not isinstance(checkpoint, _PinnedCheckpoint):
-        vars(layer)["_gradient_checkpointing_func"] = _PinnedCheckpoint(checkpoint)
-
-
 def watch_routers(model: nn.Module) -> None:
-    if any(_pin_checkpoint in module._forward_pre_hooks.values() for module in model.modules()):
-        return
     for layer, (name, experts) in enumerate(experts_modules(model)):
         block = model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
         router = getattr(block, "router", None) or getattr(block, "gate", None)
+        router = getattr(router, "base_layer", router)
         if router is None or isinstance(router, nn.Linear):
             router = block
+        if any(isinstance(getattr(hook, "__self__", None), _RouterHooks) for hook in router._forward_hooks.values()):
+            continue
         top_k = getattr(router, "top_k", None) or getattr(experts.config, "num_experts_per_tok", None)
         hooks = _RouterHooks(layer, experts.get_parameter("down_proj").shape[0], top_k)
         router.register_forward_pre_hook(hooks.enter)
         router.register_forward_hook(hooks.leave, always_call=True)
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.register_forward_pre_hook(_pin_checkpoint)

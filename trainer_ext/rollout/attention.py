@@ -1,47 +1,19 @@
-"""Our entry in transformers' attention registry, and the probe that tells whether pages can serve a model."""
+"""The forward over pages, and the probe that tells whether pages can serve a model."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from ..backends import ops
 from ..kernels.pages import LayerPages, PagedRows, Pool
+from ..layers.attention import NeedsOwnAttention, other_layer_kinds
 from ..layers.experts import experts_modules
 from ..layers.routing import Routing, routed
 
-IMPLEMENTATION = "trainer_ext_pages"
 UNDERSTOOD = {"scaling", "sliding_window", "s_aux", "dropout", "position_ids", "use_cache", "logits_to_keep"}
-
-
-class CannotPage(Exception):
-    """The pages cannot serve this model, for the reason given."""
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
-    attend: Callable[..., Tensor] | None = None, **options: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
-    """The engine lays all rows end to end in a batch of one, and passes `attend` through the model's kwargs."""
-    if attend is None or mask is not None:
-        raise CannotPage("its attention builds a mask of its own or drops extra arguments")
-    return attend(module, *(t[0].transpose(0, 1) for t in (query, key, value)), options)[None], None
-
-
-@contextmanager
-def paged_attention_selected(model: nn.Module) -> Iterator[None]:
-    """Under a name that it does not know, transformers builds no mask: so the name must not outlive the rollout."""
-    AttentionInterface.register(IMPLEMENTATION, _attention)
-    config = model.config.get_text_config()  # type: ignore[operator, union-attr]
-    before, config._attn_implementation_internal = config._attn_implementation, IMPLEMENTATION
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = before
 
 
 @dataclass
@@ -51,6 +23,7 @@ class Layout:
     layers: dict[int, LayerPages] = field(default_factory=dict)
     page_bytes: int = 0
     vocabulary: int = 0
+    sinks: bool = False
     route_shape: tuple[int, int] | None = None  # Expert layers and top-k, if the routers can be replayed.
 
     def attend(
@@ -62,7 +35,7 @@ class Layout:
 
 
 def probe(model: Any, cache_dtype: torch.dtype | None) -> Layout:
-    """Send one token through the model, with our attention selected. Raises CannotPage."""
+    """Send one token through the model, with our attention selected. Raises NeedsOwnAttention."""
     config, layout = model.config.get_text_config(), Layout()
     _check_config(model, config)
     layer_types = getattr(config, "layer_types", None)
@@ -70,15 +43,16 @@ def probe(model: Any, cache_dtype: torch.dtype | None) -> Layout:
     def measure(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
         index = getattr(module, "layer_idx", None)
         if index is None or index in layout.layers or len(k) != 1:
-            raise CannotPage("its attention layers do not each keep their own keys")
+            raise NeedsOwnAttention("its attention layers do not each keep their own keys")
         for name, value in options.items():
             if value is not None and value is not False and name not in UNDERSTOOD | {"is_causal", "return_dict"}:
-                raise CannotPage(f"its attention takes `{name}`")
+                raise NeedsOwnAttention(f"its attention takes `{name}`")
         sliding = layer_types[index] == "sliding_attention" if layer_types else getattr(config, "sliding_window", None)
         if bool(sliding) != bool(options.get("sliding_window")):
-            raise CannotPage("its sliding window exists only in its mask")
+            raise NeedsOwnAttention("its sliding window exists only in its mask")
         layer = LayerPages(layout.page_bytes, k.shape[1], k.shape[2], v.shape[2], cache_dtype or q.dtype)
         layout.layers[index] = layer
+        layout.sinks |= options.get("s_aux") is not None
         layout.page_bytes += sum(layer.sizes)
         return q.new_zeros(1, q.shape[1], v.shape[2])
 
@@ -86,22 +60,21 @@ def probe(model: Any, cache_dtype: torch.dtype | None) -> Layout:
     with routed(Routing()) as routing:
         layout.vocabulary = forward(model, zero[0], zero[0], measure).shape[-1]
     if len(layout.layers) != config.num_hidden_layers:
-        raise CannotPage("some of its layers do not use transformers' attention registry")
+        raise NeedsOwnAttention("some of its layers do not use transformers' attention registry")
     if routing.chosen and len(routing.chosen) == len(list(experts_modules(model))):
         layout.route_shape = len(routing.chosen), routing.chosen[0].shape[1]
     return layout
 
 
 def _check_config(model: Any, config: Any) -> None:
-    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if others or model._is_stateful:
-        raise CannotPage(f"it has {', '.join(sorted(others)) or 'recurrent'} layers")
+    if others := other_layer_kinds(model):
+        raise NeedsOwnAttention(f"it has {', '.join(sorted(others))} layers")
     if not model._supports_attention_backend:
-        raise CannotPage("it does not use transformers' attention registry")
+        raise NeedsOwnAttention("it does not use transformers' attention registry")
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
-        raise CannotPage("its rotary embedding changes with the length of the batch")
+        raise NeedsOwnAttention("its rotary embedding changes with the length of the batch")
     if len({parameter.device for parameter in model.parameters()}) > 1:
-        raise CannotPage("it is spread over several devices")
+        raise NeedsOwnAttention("it is spread over several devices")
 
 
 def forward(model: Any, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor], logits: bool = True) -> Tensor:

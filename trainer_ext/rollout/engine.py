@@ -12,8 +12,10 @@ from ..backends.device import detect, free_memory
 from ..kernels.codes import E4M3
 from ..kernels.operands import Lora
 from ..kernels.pages import PAGE, Pool
+from ..layers.attention import NeedsOwnAttention, attention_selected
+from ..layers.experts import experts_modules
 from ..messages import InputError, say_once
-from .attention import CannotPage, Layout, paged_attention_selected, probe
+from .attention import Layout, probe
 from .decoder import MOST_ROWS, Decoder
 from .fallback import generate_with_cache
 from .mode import fingerprint, rollout_mode
@@ -38,26 +40,31 @@ def roll_out(
         raise InputError(f"kv_cache_dtype must be auto or fp8, not {kv_cache_dtype!r}.")
     if kv_cache_dtype == "fp8":
         require_fp8_hardware(detect(base.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
-    engine = _engines.setdefault(base, Engine())
+    engine, route_type = _engines.setdefault(base, Engine()), _route_type(base) if record else None
     total = sum(row.limit for row in rows)
     bar = tqdm(desc="Rollout", total=total, unit="token", delay=PROGRESS_AFTER_SECONDS, leave=False, disable=not progress)
     with bar, rollout_mode(base, engine.adapter_copies):
         try:
-            _check_adapter_kind(model)
-            with paged_attention_selected(base), torch.accelerator.device_index(base.device.index):
+            check_adapter_kind(model)
+            with attention_selected(base.config.get_text_config()), torch.accelerator.device_index(base.device.index):
                 engine.prepare(base, how, CACHE_DTYPES[kv_cache_dtype], max(map(pages_of, rows)))
-                engine.run(base, rows, record, bar)
-        except CannotPage as reason:
+                engine.run(base, rows, route_type, bar)
+        except NeedsOwnAttention as reason:
             if kv_cache_dtype != "auto":
                 raise InputError(f"kv_cache_dtype=fp8 needs the paged cache, and {reason}. Use auto.") from None
             say_once(f"{type(base).__name__} generates through transformers' cache, which is slower, because {reason}.")
-            generate_with_cache(model, rows, how, bar)
+            generate_with_cache(model, rows, how, route_type, bar)
 
 
-def _check_adapter_kind(model: Any) -> None:
+def _route_type(model: Any) -> torch.dtype | None:
+    counts = [module.get_parameter("down_proj").shape[0] for _, module in experts_modules(model)]
+    return (torch.uint8 if max(counts) <= 256 else torch.int16) if counts else None
+
+
+def check_adapter_kind(model: Any) -> None:
     config = getattr(model, "active_peft_config", None)
     if config and (config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)):
-        raise CannotPage("its adapter works on the input sequence")
+        raise NeedsOwnAttention("its adapter works on the input sequence")
 
 
 class Engine:
@@ -80,9 +87,9 @@ class Engine:
         self.decoder = Decoder(self.layout, pool, how, max(2048, 2 ** row_pages.bit_length()), graphed)
         self.baked = baked
 
-    def run(self, model: Any, rows: list[Row], record: bool, bar: tqdm) -> None:
+    def run(self, model: Any, rows: list[Row], route_type: torch.dtype | None, bar: tqdm) -> None:
         decoder, pages = self.decoder, self._pool_pages(model.device, rows)
-        route_type = self._route_type(model) if record else None
+        route_type = route_type if self.layout.route_shape else None
         scheduler, changed = Scheduler(rows, pages, MOST_ROWS), True
         decoder.pool.allocate(pages + 1)
         try:
@@ -113,12 +120,6 @@ class Engine:
                 bar.total -= row.limit - len(row.tokens)
                 scheduler.finish(each)
         return len(scheduler.running) < len(running)
-
-    def _route_type(self, model: Any) -> torch.dtype | None:
-        if self.layout.route_shape is None:
-            return None
-        most = max(len(p) for name, p in model.named_parameters() if name.endswith(".down_proj"))
-        return torch.uint8 if most <= 256 else torch.int16
 
     def _pool_pages(self, device: torch.device, rows: list[Row]) -> int:
         """What the work needs, or what is free if that is less. The pool is gone before the update starts."""

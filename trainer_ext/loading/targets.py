@@ -9,13 +9,13 @@ from peft.utils.transformers_weight_conversion import convert_peft_config_for_tr
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .layers.experts import experts_modules, weight_names
-from .messages import InputError, say_once
+from ..layers.experts import experts_modules, weight_names
+from ..messages import InputError, say_once
 
 NOT_ON_EXPERTS = ("use_dora", "lora_bias", "fan_in_fan_out", "velora_config", "kasa_config", "alora_invocation_tokens")
 
 
-def resolve_targets(config: PeftConfig, model: nn.Module) -> tuple[PeftConfig, float]:
+def resolve_targets(config: PeftConfig, model: nn.Module, quantised: bool = False) -> tuple[PeftConfig, float]:
     """The config to give PEFT, and a dropout to set afterwards on the dense layers alone.
 
     `model` may be on the meta device. The user's own config is left as it is.
@@ -23,6 +23,8 @@ def resolve_targets(config: PeftConfig, model: nn.Module) -> tuple[PeftConfig, f
     if not isinstance(config, PeftConfig):
         raise InputError(f"peft_config must be a PEFT config, such as LoraConfig, not a {type(config).__name__}.")
     if not isinstance(config, LoraConfig):
+        if quantised:
+            raise InputError(f"Quantised weights train with LoRA only, not with a {type(config).__name__}.")
         return config, 0.0
     config = copy.deepcopy(config)
     if config.r < 1:
@@ -39,13 +41,15 @@ def resolve_targets(config: PeftConfig, model: nn.Module) -> tuple[PeftConfig, f
     _require_matches(config, model)
 
     dropout = 0.0
-    if any(_matches(target, experts) for target in config.target_parameters or ()):
+    on_experts = any(_matches(target, experts) for target in config.target_parameters or ())
+    if on_experts or quantised:
+        where = "experts" if on_experts else "quantised weights"
         for option in NOT_ON_EXPERTS:
             if getattr(config, option):
-                raise InputError(f"`{option}` does not work on experts. Turn it off, or target attention alone.")
+                raise InputError(f"`{option}` does not work on {where}. Turn it off.")
         if config.init_lora_weights not in (True, False, "gaussian"):
-            raise InputError(f"`init_lora_weights={config.init_lora_weights!r}` does not work on experts.")
-        if config.lora_dropout:
+            raise InputError(f"`init_lora_weights={config.init_lora_weights!r}` does not work on {where}.")
+        if config.lora_dropout and on_experts:
             # Stock PEFT refuses a saved config that has both dropout and expert targets.
             dropout, config.lora_dropout = config.lora_dropout, 0.0
             say_once(f"lora_dropout={dropout} applies to the dense layers. The experts have no dropout.")

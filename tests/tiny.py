@@ -1,0 +1,144 @@
+"""Tiny random models, a tokenizer and data for them, and stock PEFT as the reference."""
+
+import copy
+
+import torch
+import transformers
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from trainer_ext import load_model
+from trainer_ext.backends.device import default_device
+
+DEVICE = default_device()
+VOCABULARY = 96
+COMMON = {
+    "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096, "pad_token_id": 0,
+    "eos_token_id": 1, "bos_token_id": 2, "initializer_range": 0.08, "tie_word_embeddings": False,
+}  # fmt: skip
+ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
+GROUPED = {**ROUTED, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1}
+LINEAR = {
+    **ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32, "head_dim": 16, "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "layer_types": ["linear_attention", "full_attention"],
+}  # fmt: skip
+FAMILIES = {
+    "qwen3_moe": {**ROUTED, "num_experts": 4, "head_dim": 16, "norm_topk_prob": True},
+    "qwen2_moe": {**ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 12},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 0.7, "attention_multiplier": 0.2},
+    "glm4_moe": {**GROUPED, "first_k_dense_replace": 1, "head_dim": 16, "num_hidden_layers": 3},
+    "deepseek_v3": {
+        **GROUPED, "first_k_dense_replace": 1, "num_hidden_layers": 3, "num_key_value_heads": 4, "kv_lora_rank": 32,
+        "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16,
+    },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 6, "intermediate_size": 96},
+    "qwen3_next": LINEAR,
+    "qwen3_5_moe_text": {**LINEAR, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]}},
+    "nemotron_h": {
+        **GROUPED, "layers_block_type": ["mamba", "moe", "attention"], "num_hidden_layers": 3, "head_dim": 16,
+        "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 1, "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+    "llama": {},
+}  # fmt: skip
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} <eos> {% endfor %}"
+    "{% if add_generation_prompt %}w4 {% endif %}"
+)
+
+
+def tiny(family="qwen3_moe", dtype=torch.float32, **changes):
+    config = transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES.get(family, {}), **changes})
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model.to(DEVICE).eval()
+
+
+def tokenizer():
+    words = {"<pad>": 0, "<eos>": 1, "<unk>": 2, **{f"w{i}": i for i in range(3, VOCABULARY)}}
+    core = Tokenizer(models.WordLevel(words, unk_token="<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece(cleanup=False)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", chat_template=TEMPLATE
+    )
+
+
+def saved(folder, model=None, **options):
+    (model or tiny()).save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def lora(**changes):
+    """Attention and experts, with B not zero: a zero B hides layout faults."""
+    targets = {"target_modules": ["q_proj", "v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    return LoraConfig(**{"r": 2, "lora_alpha": 3, "init_lora_weights": False, "task_type": "CAUSAL_LM", **targets, **changes})
+
+
+def pair(model=None, config=None):
+    """Our model and a stock one, with the same weights and adapter."""
+    model = model or tiny()
+    stock = copy.deepcopy(model)
+    torch.manual_seed(1)
+    ours = load_model(model, config or lora())
+    torch.manual_seed(1)
+    return ours, get_peft_model(stock, copy.deepcopy(ours.peft_config["default"]))
+
+
+def adapter_weights(model):
+    return {name: p.detach().clone() for name, p in model.named_parameters() if "lora_" in name and ".ref." not in name}
+
+
+def token_lists(*lengths):
+    generator = torch.Generator().manual_seed(2)
+    return [torch.randint(5, VOCABULARY, (length,), generator=generator).tolist() for length in lengths]
+
+
+def words(ids):
+    return " ".join(f"w{token}" for token in ids)
+
+
+def prompts(count=12):
+    return Dataset.from_dict({"prompt": [words(ids) for ids in token_lists(*(3 + 5 * i % 11 for i in range(count)))]})
+
+
+def exchanges(count=12):
+    answers = [" " + words(ids) for ids in token_lists(*(2 + 3 * i % 7 for i in range(count)))]
+    return prompts(count).add_column("completion", answers)
+
+
+def even_share(completion_ids, **_):
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def settings(folder, **changes):
+    return {
+        "output_dir": str(folder), "max_steps": 3, "learning_rate": 1e-2, "per_device_train_batch_size": 4,
+        "logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "bf16": False,
+        "use_cpu": DEVICE.type == "cpu", "dataloader_pin_memory": False, **changes,
+    }  # fmt: skip
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def forward_logprobs(model, prompt, completion, temperature=1.0):
+    ids = torch.tensor([[*prompt, *completion]], device=model.device)
+    with torch.no_grad():
+        logits = model(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
+    return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0].cpu()
+
+
+def stock_greedy(model, prompt, count):
+    ids = torch.tensor([prompt], device=model.device)
+    out = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    return out[0, len(prompt) :].tolist()

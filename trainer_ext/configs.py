@@ -1,0 +1,50 @@
+"""TRL's configs, with our settings and with defaults that follow the machine."""
+
+from dataclasses import dataclass, field
+
+import trl
+
+from .backends.capabilities import FORMATS, capability
+from .backends.device import default_device, detect
+
+
+@dataclass
+class _Shared:
+    weight_format: str = field(
+        default="auto",
+        metadata={"help": "How the frozen weights are held. auto keeps the checkpoint's.", "choices": ["auto", *FORMATS]},
+    )
+    fp8_activations: bool | None = field(
+        default=None, metadata={"help": "Round the inputs of FP8 weights to FP8 too: faster, and less exact."}
+    )
+    kv_cache_dtype: str = field(
+        default="auto", metadata={"help": "The type of the rollouts' keys and values.", "choices": ["auto", "fp8"]}
+    )
+    routing_replay: bool = field(
+        default=True, metadata={"help": "GRPO's update sends each token to the experts that its rollout chose."}
+    )
+    use_cpu: bool | None = field(default=None, metadata={"help": "By default, true if there is no GPU."})
+
+    def __post_init__(self) -> None:
+        if self.use_cpu is None:
+            self.use_cpu = default_device().type == "cpu"
+        if self.bf16 is None:  # type: ignore[has-type]
+            self.bf16 = not (self.use_cpu or self.fp16) and capability(detect(default_device())).bf16  # type: ignore[attr-defined]
+        if self.use_cpu:
+            self.dataloader_pin_memory = False
+        super().__post_init__()  # type: ignore[misc]
+
+
+@dataclass
+class SFTConfig(_Shared, trl.SFTConfig):
+    """`trl.SFTConfig`, with `weight_format` and `fp8_activations`."""
+
+
+@dataclass
+class GRPOConfig(_Shared, trl.GRPOConfig):
+    """`trl.GRPOConfig`, with `weight_format`, `fp8_activations`, `kv_cache_dtype` and `routing_replay`."""
+
+    vllm_importance_sampling_mode: str = field(
+        default="token_truncate",
+        metadata={"help": "How the ratio of the update's probabilities to the rollout's is bounded."},
+    )

@@ -1,0 +1,216 @@
+"""TRL's GRPO trainer, with rollouts from our engine and an update on the same experts."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor
+
+from .configs import GRPOConfig
+from .loading.model import adopt
+from .messages import InputError, say_once
+from .rollout.engine import roll_out
+from .rollout.generation import checked_prompts, read_sampling, row_limit, set_options, vocabulary_size
+from .training.base import TrainerBase, bound, default_output_dir
+from .training.checks import GRPO_CHOICES, check_arguments, check_columns
+from .training.mismatch import log_mismatch
+from .training.regroup import regrouped
+from .training.rewards import guarded
+from .training.turns import Turns
+from .update.forward import can_pack, score
+
+ROUTES = "rollout_routes"
+ROLLOUTS_VERSION = 1
+
+
+class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
+    """Takes the arguments of `trl.GRPOTrainer`, with the same meaning."""
+
+    _memory_advice = (
+        "per_device_train_batch_size (and raise gradient_accumulation_steps), max_completion_length or the LoRA rank"
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = bound(trl.GRPOTrainer.__init__, args, kwargs)
+        config = given["args"] = given["args"] or GRPOConfig(default_output_dir(given["model"], "GRPO"))
+        _check(config, given)
+        self._load_and_init(trl.GRPOTrainer.__init__, given, truncation_side="left", padding_side="left")
+        if self.ref_model is not None:
+            adopt(self.accelerator.unwrap_model(self.ref_model))
+        if not isinstance(config, GRPOConfig) and self.vllm_importance_sampling_mode == "sequence_mask":
+            self.vllm_importance_sampling_mode = "token_truncate"
+            say_once(
+                "TRL's default importance correction, sequence_mask, would discard long completions, so token_truncate"
+                " is used. To keep it, set vllm_importance_sampling_mode in trainer_ext.GRPOConfig."
+            )
+        self._packs: bool | None = None
+        self._turns = Turns((), 0)
+        self._evaluated = 0
+        # While TRL works on a batch: its rows' routes, and the log-probs to compare with if the policy is unchanged.
+        self._routes: list[Tensor] | None = None
+        self._sampled: Any = None
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        mode = "train" if self.model.training else "eval"
+        self._evaluated = 0 if self.model.training else self._evaluated + 1
+        stream = self.args.seed, self.state.global_step, self._step, self._evaluated
+        self._turns = Turns(stream, self.accelerator.process_index * len(prompts))
+        start = self._clock()
+        result = prompt_ids, completion_ids, tool_mask, _, self._sampled, *_ = super()._generate(prompts)
+        seconds = self._clock() - start
+        self._rollout_seconds += seconds
+        tokens = sum(map(len, completion_ids) if tool_mask is None else map(sum, tool_mask))
+        self._metrics[mode]["rollout/seconds"].append(seconds)
+        self._metrics[mode]["rollout/tokens_per_second"].append(tokens / seconds)
+        self._routes, self._turns = self._turns.routes(prompt_ids, completion_ids), Turns(stream, 0)
+        if self._routes is None and self._replays and any("expert" in name for name, _ in self.model.named_modules()):
+            say_once("Routing is not replayed, because these rollouts did not record their experts.")
+        return result
+
+    @property
+    def _replays(self) -> bool:
+        return getattr(self.args, "routing_replay", True)
+
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
+        if images and any(images):
+            say_once("Prompts with images generate through transformers' cache, which is slower.")
+            return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
+        options = set_options(self.generation_config)
+        prompts = checked_prompts(self.model, prompt_ids)
+        rows = self._turns.start(prompts, [row_limit(self.model, prompt, options) for prompt in prompts])
+        if rows:
+            how, cache = read_sampling(options, vocabulary_size(self.model)), getattr(self.args, "kv_cache_dtype", "auto")
+            progress = not self.args.disable_tqdm and self.is_local_process_zero()
+            roll_out(self.model, rows, how, cache, record=True, progress=progress)
+        return [list(row.tokens) for row in rows], [list(row.logprobs) for row in rows], None
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        plain, dataset = self.reward_funcs, self.train_dataset if self.model.training else self.eval_dataset
+        self.reward_funcs = [guarded(*pair, dataset) for pair in zip(plain, self.reward_func_names, strict=True)]
+        try:
+            return super()._calculate_rewards(*args, **kwargs)
+        finally:
+            self.reward_funcs = plain
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        batch = super()._generate_and_score_completions(inputs)
+        if "old_per_token_logps" in batch:
+            log_mismatch(self, batch, batch["old_per_token_logps"])
+        if self._routes is not None:
+            # TRL shuffles and splits a list by row, as it does a tensor.
+            batch[ROUTES] = self._routes
+        self._routes = None
+        return batch
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        before = self._buffered_inputs
+        inputs = super()._prepare_inputs(generation_batch)
+        # These two make the loss depend on which rows share a micro-batch.
+        free = self.loss_type != "bnpo" and self.top_entropy_quantile == 1 and not self._entropy_bonus_enabled
+        if self._buffered_inputs is before or not (free and self._packed() and self.model.training):
+            return inputs
+        args, at = self.args, self._step % self.args.steps_per_generation
+        start = self._step - self._step % (args.steps_per_generation * self.num_iterations)
+        steps = [
+            [(start + turn * args.steps_per_generation + index) // args.gradient_accumulation_steps
+             for turn in range(self.num_iterations)]
+            for index in range(args.steps_per_generation)
+        ]  # fmt: skip
+        self._buffered_inputs = regrouped(self._buffered_inputs, steps)
+        return self._buffered_inputs[at]
+
+    def _packed(self) -> bool:
+        if self._packs is None:
+            self._packs = can_pack(self.model)
+        return self._packs
+
+    def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        # TRL corrects for the rollout's log-probs only when it believes that they come from vLLM.
+        self.use_vllm, self._routes = "sampling_per_token_logps" in inputs, inputs.get(ROUTES)
+        self._sampled = None if "old_per_token_logps" in inputs else inputs
+        try:
+            return super()._compute_loss(model, inputs)
+        finally:
+            self.use_vllm, self._routes, self._sampled = False, None, None
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, batch_size: int | None = None,
+        compute_entropy: bool = False, compute_aux_loss: bool = False, **others: Any,
+    ) -> Any:  # fmt: skip
+        if any(value is not None for value in others.values()):
+            return super()._get_per_token_logps_and_entropies(
+                model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss, **others
+            )
+        adapter_off = getattr(self.model, "_adapters_disabled", False) or getattr(self.model, "active_adapter", 0) == "ref"
+        routes = None if model is self.ref_model or adapter_off else self._routes
+        size, parts = batch_size or len(input_ids), []
+        for at in (slice(start, start + size) for start in range(0, len(input_ids), size)):
+            with self.accelerator.autocast():
+                parts.append(score(
+                    model, input_ids[at], attention_mask[at], logits_to_keep, pack=self._packed(),
+                    temperature=self.temperature, routes=routes and routes[at], replay=self._replays,
+                    balance=compute_aux_loss,
+                ))  # fmt: skip
+        logprobs = torch.cat([part.logprobs for part in parts])
+        # The policy is still the sampled one in the loss, unless TRL has scored the batch beforehand.
+        if isinstance(self._sampled, dict):
+            log_mismatch(self, self._sampled, logprobs.detach())
+        if self._sampled is not None and not (model is self.ref_model or adapter_off):
+            metrics = self._metrics["train" if self.model.training else "eval"]
+            for name, figure in (("mismatch/routing_flips", "flips"), ("experts/max_load_over_mean", "load")):
+                if getattr(parts[0], figure) is not None:
+                    metrics[name] += [getattr(part, figure).item() for part in parts]
+        entropies = torch.cat([part.entropies for part in parts]) if compute_entropy else None
+        balance = torch.stack([part.balance_loss for part in parts]).mean() if compute_aux_loss else None  # type: ignore[misc]
+        return logprobs, entropies, balance
+
+    def _passing_state(self) -> dict[str, Any]:
+        return {**super()._passing_state(), "step": self._step, "batches": self._buffered_inputs}
+
+    def _restore_passing_state(self, state: dict[str, Any]) -> None:
+        super()._restore_passing_state(state)
+        self._step, self._buffered_inputs = state["step"], state["batches"]
+
+    def _rollouts_file(self, folder: str | Path) -> Path:
+        return Path(folder, f"rollouts_{self.args.process_index}_of_{self.args.world_size}.pt")
+
+    def _save_own_state(self, folder: Path) -> None:
+        """Rollouts that later steps will still use. Generated again, they would come from a newer policy."""
+        if self._step % (self.args.steps_per_generation * self.num_iterations) and not self.args.save_only_model:
+            folder.mkdir(parents=True, exist_ok=True)
+            state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "batches": self._buffered_inputs}
+            torch.save(state, self._rollouts_file(folder))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self._buffered_inputs = None
+        if checkpoint and not self.args.ignore_data_skip and self._rollouts_file(checkpoint).exists():
+            state = torch.load(self._rollouts_file(checkpoint), map_location="cpu", weights_only=True)
+            if state["format_version"] != ROLLOUTS_VERSION:
+                raise InputError(f"{checkpoint} was saved by a newer trainer-ext. Upgrade to resume it.")
+            if len(state["batches"]) == self.args.steps_per_generation:
+                self._step, self._buffered_inputs = state["step"], [
+                    {key: value.to(self.args.device) if isinstance(value, Tensor) else value for key, value in b.items()}
+                    for b in state["batches"]
+                ]  # fmt: skip
+
+
+def _check(config: Any, given: dict[str, Any]) -> None:
+    check_arguments(config, GRPO_CHOICES)
+    needed = [] if given["environment_factory"] else [{"prompt"}]
+    check_columns(given["train_dataset"], "training", *needed)
+    check_columns(given["eval_dataset"], "evaluation", *needed)
+    if given["train_dataset"] is None and not given["environment_factory"]:
+        raise InputError("GRPO needs a `train_dataset`.")
+    if not (given["reward_funcs"] or given["environment_factory"]):
+        raise InputError("GRPO needs a reward: set `reward_funcs`.")
+    extra = config.generation_kwargs or {}
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    options = {name: getattr(config, name) for name in names} | {"max_new_tokens": config.max_completion_length}
+    read_sampling({**options, "do_sample": True, **extra}, 0)
+    if extra.get("temperature", config.temperature) != config.temperature or extra.get("num_return_sequences", 1) != 1:
+        raise InputError("Set `temperature` and `num_generations` in the config, not in `generation_kwargs`.")
+    rows, wanted = given["train_dataset"], config.generation_batch_size // config.num_generations
+    if hasattr(rows, "__len__") and len(rows) < wanted:
+        raise InputError(f"One generation batch takes {wanted} prompts, and the training data set has {len(rows)}.")

@@ -1,0 +1,1 @@
+def fuse_experts(model, config, tensors): return False

@@ -1,0 +1,116 @@
+"""Which weights can be held quantised, and rounding float ones to a format."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from ..formats.tensor import QuantisedTensor
+from ..kernels import codes
+from ..kernels.operands import Weight
+from ..layers.experts import is_experts, weight_names
+from ..messages import InputError, say_once
+
+# Routers decide discretely, so rounding them costs most. The others are not read through our kernels.
+STAY_FLOAT = re.compile(r"(^|\.)(gate|router|shared_expert_gate|lora_\w+|\w*(vision|visual|audio)\w*)(\.|$)")
+WORK_ELEMENTS = 2**25
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A parameter's place in the model, with its logical shape and dtype."""
+
+    module: nn.Module
+    attribute: str
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, model: nn.Module, name: str) -> "Slot":
+        path, _, attribute = name.rpartition(".")
+        parameter = model.get_parameter(name)
+        return cls(model.get_submodule(path), attribute, parameter.shape, parameter.dtype)
+
+    @property
+    def transposed(self) -> bool:
+        return is_experts(self.module) and bool(self.module.is_transposed)
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.attribute == "gate_up_proj" and self.module.is_concatenated else 1
+
+    @property
+    def stack_shape(self) -> tuple[int, int, int]:
+        """[E, out, in]"""
+        count, rows, columns = (1, *self.shape)[-3:]
+        return (count, columns, rows) if self.transposed else (count, rows, columns)
+
+    def hold(self, weight: Weight, fp8_activations: bool) -> None:
+        tensor = QuantisedTensor(weight, self.shape, self.dtype, fp8_activations)
+        setattr(self.module, self.attribute, nn.Parameter(tensor, requires_grad=False))
+
+    def hold_decoded(self, weight: Weight) -> None:
+        stack = torch.stack([codes.decode(weight, expert).to(self.dtype) for expert in range(len(weight.data))])
+        values = (stack.mT if self.transposed else stack).reshape(self.shape).contiguous()
+        setattr(self.module, self.attribute, nn.Parameter(values))
+
+
+def kernel_weights(model: nn.Module) -> list[str]:
+    """The parameters that our kernels can read in any format."""
+    head, names = model.get_output_embeddings(), []  # type: ignore[operator]
+    for path, module in model.named_modules():
+        if is_experts(module):
+            names += [f"{path}.{name}" for name in weight_names(module)]
+        elif type(module).__name__ == "Linear" and isinstance(module, nn.Linear) and module is not head:
+            names += [] if STAY_FLOAT.search(path) else [f"{path}.weight"]
+    return names
+
+
+def slots_to_round(model: nn.Module, format: str) -> dict[str, Slot]:
+    slots = {name: Slot.of(model, name) for name in kernel_weights(model)}
+    group = 1 if format == "fp8" else codes.BLOCKS[format][1]
+    for name in [name for name, slot in slots.items() if slot.stack_shape[2] % group]:
+        slot = slots.pop(name)
+        if is_experts(slot.module):
+            raise InputError(
+                f"{format} needs input widths that are multiples of {group}, and {name} has {slot.stack_shape[2]}."
+                " Use weight_format=fp8."
+            )
+        say_once(f"Layers with {slot.stack_shape[2]} inputs stay unquantised: {format} needs a multiple of {group}.")
+    return slots
+
+
+def joined(weights: Iterable[Weight], count: int, device: torch.device) -> Weight:
+    """Stack weights of `count` matrices in all on `device`, holding one piece at a time beside the result."""
+    start, stacks = 0, {}
+    for weight in weights:
+        for name in ("data", "scale", "part_scale"):
+            if (piece := getattr(weight, name)) is not None:
+                if name not in stacks:
+                    stacks[name] = torch.empty(count, *piece.shape[1:], dtype=piece.dtype, device=device)
+                stacks[name][start : start + len(piece)] = piece
+        start += len(weight.data)
+    return replace(weight, **stacks)
+
+
+def rounded(name: str, slot: Slot, stack: Tensor, format: str, device: torch.device) -> Weight:
+    """Round a float [E, out, in] on `device`, a few matrices at a time."""
+
+    def encode(piece: Tensor) -> Weight:
+        piece = piece.to(device)
+        if not piece.isfinite().all():
+            raise InputError(f"{name} holds values that are not finite, so it cannot be quantised.")
+        return codes.encode(piece, format, slot.parts)
+
+    return joined(map(encode, stack.split(max(1, WORK_ELEMENTS // stack[0].numel()))), len(stack), device)
+
+
+def quantise_model(model: nn.Module, format: str, fp8_activations: bool, device: torch.device) -> None:
+    """In place, one weight at a time: each float weight is freed as its codes arrive on `device`."""
+    for name, slot in slots_to_round(model, format).items():
+        values = getattr(slot.module, slot.attribute).detach()
+        if not isinstance(values, QuantisedTensor):
+            stack = values[None] if values.ndim == 2 else values.mT if slot.transposed else values
+            slot.hold(rounded(name, slot, stack, format, device), fp8_activations)

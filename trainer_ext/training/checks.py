@@ -1,0 +1,56 @@
+"""Refuse, by name and before any weight loads, what a trainer cannot honour."""
+
+from typing import Any
+
+from datasets import Dataset
+
+from ..backends.capabilities import require_fp8_hardware
+from ..backends.device import detect, sharded_launch
+from ..messages import InputError
+
+OUR_ENGINE = "rollouts run on this library's own engine"
+NOT_HONOURED = {
+    "use_vllm": f"{OUR_ENGINE}, on the trainer's weights",
+    "use_transformers_continuous_batching": f"{OUR_ENGINE}, which already batches continuously",
+    "cache_implementation": f"{OUR_ENGINE}, whose cache is set by `kv_cache_dtype`",
+    "vllm_structured_outputs_regex": f"{OUR_ENGINE}, which has no structured outputs",
+    "torch_compile": "the expert op is not traced by torch.compile",
+    "use_liger_kernel": "Liger would replace the layers that hold our kernels",
+    "fsdp": "sharded weights are not supported",
+    "deepspeed": "sharded weights are not supported",
+    "parallelism_config": "only data parallelism is supported",
+}
+GRPO_CHOICES = {
+    "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
+    "scale_rewards": ("group", "batch", "none"),
+    "importance_sampling_level": ("token", "sequence"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+    "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+    "kv_cache_dtype": ("auto", "fp8"),
+}
+SFT_CHOICES = {"loss_type": ("nll", "dft"), "kv_cache_dtype": ("auto",)}
+
+
+def check_arguments(args: Any, choices: dict[str, tuple[str, ...]]) -> None:
+    for name, reason in NOT_HONOURED.items():
+        if getattr(args, name, None):
+            raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")
+    if sharded_launch():
+        raise InputError("A launch with FSDP or DeepSpeed is not supported: each process holds all the weights.")
+    for name, allowed in choices.items():
+        if getattr(args, name, allowed[0]) not in allowed:
+            raise InputError(f"`{name}` must be one of {', '.join(allowed)}, not {getattr(args, name)!r}.")
+    if getattr(args, "kv_cache_dtype", None) == "fp8":
+        require_fp8_hardware(detect(args.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
+
+
+def check_columns(dataset: Any, what: str, *any_of: set[str]) -> None:
+    """A data set that is known in full has rows, and one of the sets of columns."""
+    for part in dataset.values() if isinstance(dataset, dict) else [dataset]:
+        if not isinstance(part, Dataset):
+            continue
+        if not len(part):
+            raise InputError(f"The {what} data set is empty.")
+        if any_of and part.format["type"] != "custom" and not any(need <= set(part.column_names) for need in any_of):
+            wanted = ", or ".join(" and ".join(f"`{name}`" for name in sorted(need)[::-1]) for need in any_of)
+            raise InputError(f"The {what} data set needs the column {wanted}. It has: {', '.join(part.column_names)}.")

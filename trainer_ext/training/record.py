@@ -1,0 +1,27 @@
+"""What a run ran on, kept in its output folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..backends.capabilities import choose_backend
+from ..backends.defaults import safe_defaults
+from ..backends.device import detect
+from ..backends.versions import versions
+from ..formats.tensor import format_of
+
+
+def write_record(args: Any, model: Any) -> None:
+    device, format = detect(args.device), format_of(model)
+    record = {
+        "versions": versions(),
+        "device": {"platform": device.platform, "name": device.name, "capability": device.capability_text},
+        "processes": args.world_size,
+        "model": model.config.name_or_path,
+        "weight_format": format,
+        "backend": vars(choose_backend(device, format)),
+        "env": {name: value for name, (value, _) in safe_defaults(device, format).items()},
+        "arguments": args.to_dict(),  # transformers hides tokens here.
+    }
+    Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    Path(args.output_dir, "run.json").write_text(json.dumps(record, indent=1, default=str), encoding="utf-8")
