@@ -177,9 +177,11 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
 
     def _save_own_state(self, folder: Path) -> None:
         """Rollouts that later steps will still use. Generated again, they would come from a newer policy."""
-        if self._step % (self.args.steps_per_generation * self.num_iterations) and not self.args.save_only_model:
+        if not self.args.save_only_model:
+            period = self.args.steps_per_generation * self.num_iterations
+            batches = self._buffered_inputs if self._step % period else []
             folder.mkdir(parents=True, exist_ok=True)
-            state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "batches": self._buffered_inputs}
+            state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "period": period, "batches": batches}
             torch.save(state, self._rollouts_file(folder))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -189,7 +191,8 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
             state = torch.load(self._rollouts_file(checkpoint), map_location="cpu", weights_only=True)
             if state["format_version"] != ROLLOUTS_VERSION:
                 raise InputError(f"{checkpoint} was saved by a newer trainer-ext. Upgrade to resume it.")
-            if len(state["batches"]) == self.args.steps_per_generation:
+            per_generation, batches = self.args.steps_per_generation, len(state["batches"])
+            if state["period"] == per_generation * self.num_iterations and batches in (0, per_generation):
                 self._step, self._buffered_inputs = state["step"], [
                     {key: value.to(self.args.device) if isinstance(value, Tensor) else value for key, value in b.items()}
                     for b in state["batches"]

@@ -35,10 +35,12 @@ def resolve_targets(config: PeftConfig, model: nn.Module, quantised: bool = Fals
         config.target_parameters = sorted({".".join(name.split(".")[-2:]) for name in experts}) or None
     try:
         convert_peft_config_for_transformers(config, model, None)
+        _convert_mlp_names(config, model, experts)
+        _require_matches(config, model)
+    except re.error as error:
+        raise InputError(f"The LoRA target {error.pattern!r} is not a valid pattern: {error}.") from error
     except ValueError as error:
         raise InputError(str(error)) from error
-    _convert_mlp_names(config, model, experts)
-    _require_matches(config, model)
 
     dropout = 0.0
     on_experts = any(_matches(target, experts) for target in config.target_parameters or ())
@@ -107,10 +109,7 @@ def _require_matches(config: LoraConfig, model: nn.Module) -> None:
     if not isinstance(config.target_modules, str):
         missing += [target for target in config.target_modules or () if not _matches(target, modules)]
     elif config.target_modules.lower() != "all-linear":
-        try:
-            missing += [] if any(re.fullmatch(config.target_modules, n) for n in modules) else [config.target_modules]
-        except re.error as error:
-            raise InputError(f"The LoRA target {config.target_modules!r} is not a valid pattern: {error}.") from error
+        missing += [] if any(re.fullmatch(config.target_modules, n) for n in modules) else [config.target_modules]
     if missing:
         linear = {name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
         stacks = {f"experts.{weight}" for _, module in experts_modules(model) for weight in weight_names(module)}
