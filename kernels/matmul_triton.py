@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation_triton import activate
-from .codes_triton import fp8_scales, load_tile, round_to_fp8
+from .codes_triton import fp4_product, fp8_scales, load_tile, round_to_fp8
 from .operands import Activation, Projection, Weight
 from .pairs_triton import Pairs
 from .tiles import FUSED_RANK, Tile, rank_block
@@ -54,7 +54,7 @@ def _matmul(
     GATHER: tl.constexpr, SCATTER: tl.constexpr, TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr,
     FORMAT: tl.constexpr, PARTS: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_COLUMNS: tl.constexpr,
     NATIVE_FP8: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_E: tl.constexpr, SWAP: tl.constexpr, STAGES: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_E: tl.constexpr, SWAP: tl.constexpr, STAGES: tl.constexpr, FP4_PLANES: tl.constexpr,
 ):  # fmt: skip
     """x [*, K] times an expert's weight, to [rows, N] before the activation.
 
@@ -100,6 +100,7 @@ def _matmul(
         a += expert * rank * K
         shrunk = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
 
+    tl.assume(K > 0)  # If the loop might not run, ptxas makes each tensor-core instruction wait for the last.
     for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         k = start + tl.arange(0, BLOCK_K)
         x_at, k_mask = source[:, None] * K + k[None, :], k < K
@@ -121,6 +122,11 @@ def _matmul(
                 stride_scale, BLOCK_N, FORMAT, SCALE_ROWS, SCALE_COLUMNS, NATIVE_FP8, dtype,
             )  # fmt: skip
             total = _product(x_tile, tile, total, SWAP)
+        elif FP4_PLANES:
+            total = fp4_product(
+                x_tile, total, data, scale, part_scale, n, n_mask, start, part_rows, stride_row, stride_scale,
+                SCALE_COLUMNS,
+            )  # fmt: skip
         else:
             tile = load_tile(
                 data, scale, part_scale, n, n_mask, start, K, part_rows, stride_row, stride_column,
@@ -249,6 +255,7 @@ def matmul(
         2**20 if size >= whole else size
         for size, whole in zip(weight.block, (weight.shape[1] // weight.parts, weight.shape[2]), strict=True)
     ) if weight.format == "fp8" else weight.block  # fmt: skip
+    planes = weight.format.endswith("fp4") and native_fp8 and x.dtype == torch.bfloat16 and tile.swap and tile.k >= 64
     m_tiles = triton.cdiv(rows, tile.m) if pairs is None else min(rows, rows // tile.m + experts)
     order, offsets, top_k = pairs or (None, None, 1)
     _matmul[(m_tiles * triton.cdiv(width, tile.n),)](
@@ -259,6 +266,6 @@ def matmul(
         FORMAT=weight.format, PARTS=weight.parts, SCALE_ROWS=scale_rows, SCALE_COLUMNS=scale_columns,
         NATIVE_FP8=native_fp8, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=min(tile.k, 128) if fp8_activations else tile.k,
         BLOCK_R=rank_block(rank), BLOCK_E=max(256, triton.next_power_of_2(experts)), SWAP=tile.swap,
-        STAGES=tile.stages, num_warps=tile.warps, num_stages=tile.stages,
+        STAGES=tile.stages, FP4_PLANES=planes, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return Product(out, pre, low)

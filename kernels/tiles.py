@@ -56,9 +56,9 @@ def heuristic(step: str, rows_per_expert: float, shape: Shape) -> Tile:
     quantised = shape.format != "bf16"
     if not shape.experts and rows_per_expert <= 128:
         # One matrix has to fill the chip alone.
-        return Tile(16 if shape.width <= 2048 else 32, 32 if quantised else 64, 256, 4, 4)
+        return Tile(16 if shape.width <= 2048 else 32, 64, 128, 4, 4, True)
     if rows_per_expert <= 32:
-        return Tile(16 if rows_per_expert <= 8 else 32, 64, 128, 4, 3, quantised)
+        return Tile(16 if rows_per_expert <= 8 else 32, 64, 128, 4, 4, True)
     if rows_per_expert <= 96:
         return Tile(64, 128, 128 if step.endswith("_a8") else 64, 4, 3, quantised)
     if quantised:

@@ -8,7 +8,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 
 from ..backends import ops
-from ..formats.tensor import rounds_activations, stored_weight
+from ..formats.tensor import QuantisedTensor, rounds_activations, stored_weight
 from ..kernels import experts_torch
 from ..kernels.operands import Activation, Lora, Projection
 from ..messages import say_once
@@ -51,7 +51,7 @@ def experts_forward(
     base = [getattr(self, name) for name in names]
     biases = [getattr(self, f"{name}_bias") if self.has_bias else None for name in names]
     trained = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in base + biases)
-    if trained and not adapters:
+    if trained and not adapters and not any(isinstance(weight, QuantisedTensor) for weight in base):
         say_once("The expert weights themselves are trained, so the update uses transformers' experts function.")
         return moe.auto_experts_forward(self, x, ids, weights)
 
@@ -63,7 +63,7 @@ def experts_forward(
     with torch.autocast(x.device.type, enabled=False):
         if activation and not trained:
             return ops.experts(rows, ids, weights, up, down, activation, rounded).to(x.dtype)
-        reason = "both its weights and adapters are trained" if trained else "the kernels do not fuse its activation"
+        reason = "its own weights or biases are trained" if trained else "the kernels do not fuse its activation"
         say_once(f"{type(self).__name__} runs on a slower PyTorch loop, because {reason}.")
         gate = self._apply_gate if self.has_gate else self.act_fn
         finish = self._apply_post_expert_norm if self.has_post_expert_norm else None

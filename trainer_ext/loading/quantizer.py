@@ -43,6 +43,7 @@ class Quantizer(HfQuantizer):
             names = [name for name in slots_to_round(model, wanted.weight_format) if name in found]
         self.kept = set(kernel_weights(model)) if wanted.weight_format != "bf16" else set()
         self.plan = {name: (Slot.of(model, name), found[name]) for name in names}
+        self.orders = {slot.module: list(slot.module._parameters) for slot, _sources in self.plan.values()}
         for slot, _sources in self.plan.values():
             # No longer a parameter, so transformers neither loads nor allocates it.
             delattr(slot.module, slot.attribute)
@@ -65,6 +66,9 @@ class Quantizer(HfQuantizer):
             if self.kept:
                 pattern = re.sub(r"\d+", "*", name)
                 say_once(f"{pattern} is decoded to {slot.dtype}: only experts and linear layers stay quantised.")
+        # PEFT names a module's adapters by the order of its parameters.
+        for module, order in vars(self).pop("orders").items():
+            module._parameters = {name: module._parameters[name] for name in order}
         if not self.kept:
             self.remove_quantization_config(model)
         elif not wanted.stored:

@@ -1,0 +1,37 @@
+"""The layer shapes of a model, read from its skeleton."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..backends.ops import table_format
+from ..kernels.operands import Activation
+from ..kernels.tiles import Shape
+from ..layers.experts import fused_activation, is_experts
+from ..loading.quantise import Slot, kernel_weights
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A table's shape, and what else it takes to run it. A dense layer has only the shape."""
+
+    shape: Shape
+    hidden: int = 0
+    top_k: int = 1
+    activation: Activation | None = None
+
+
+def layers_of(model: Any, weight_format: str) -> list[Layer]:
+    """Experts first. Layers that share a table are listed once."""
+    format, found = table_format(weight_format, model.dtype), {}
+    for name in kernel_weights(model):
+        slot = Slot.of(model, name)
+        count, rows, columns = slot.stack_shape
+        if not is_experts(slot.module):
+            layer = Layer(Shape(0, rows, columns, format))
+        elif slot.attribute == "down_proj" and (activation := fused_activation(slot.module)):
+            top_k = getattr(slot.module.config, "num_experts_per_tok", None) or min(count, 2)
+            layer = Layer(Shape(count, columns, 0, format), rows, top_k, activation)
+        else:
+            continue
+        found[layer.shape] = layer
+    return sorted(found.values(), key=lambda layer: not layer.shape.experts)
