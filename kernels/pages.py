@@ -15,6 +15,7 @@ class LayerPages:
     """One layer's part of every page, from byte `offset`.
 
     It holds keys [PAGE, heads, key_width], then values, then for an FP8 cache their fp32 scales [2, PAGE, heads].
+    In `latent` attention a value is part of its key too, and a query is as wide as both.
     """
 
     offset: int
@@ -22,6 +23,7 @@ class LayerPages:
     key_width: int
     value_width: int
     dtype: torch.dtype
+    latent: bool = False
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -38,9 +40,10 @@ class Pool:
     address: Tensor
     memory: Tensor | None = None
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int) -> Tensor:
         self.memory = torch.empty(pages, self.page_bytes, dtype=torch.uint8, device=self.address.device)
         self.address.fill_(self.memory.data_ptr())
+        return self.memory
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ def paged_attention(
             store[write] = fresh.to(layer.dtype).contiguous().view(torch.uint8)
             vectors = store[read].view(layer.dtype).float()
             seen.append(vectors * scales[:, side][read] if layer.dtype == E4M3 else vectors)
+        if layer.latent:
+            seen[0] = torch.cat(seen, -1)
         grouped = query[tokens].float().unflatten(0, own.shape).unflatten(2, (layer.heads, -1))
         distance = (own[:, :, None] - past)[:, None, None]
         hidden = (distance < 0) | (distance >= (window or len(past)))

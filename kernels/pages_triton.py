@@ -65,6 +65,7 @@ def _attend(
     query_token, query_head, scale, window, splits,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, STORED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
+    LATENT: tl.constexpr,
 ):  # fmt: skip
     """One program takes BLOCK_M (token, query head) pairs of one key head of one row, over one split of its keys.
 
@@ -84,8 +85,10 @@ def _attend(
     token, own_head = (first + pair // GROUP).to(tl.int64), head * GROUP + pair % GROUP
     position = tl.load(lengths + row) - new + pair // GROUP
     key_column, value_column = tl.arange(0, BLOCK_KEY), tl.arange(0, BLOCK_VALUE)
-    queries = query + (token * query_token + own_head * query_head)[:, None] + key_column[None, :]
-    q = tl.load(queries, (key_column < KEY)[None, :], other=0.0)
+    queries = query + (token * query_token + own_head * query_head)[:, None]
+    q = tl.load(queries + key_column[None, :], (key_column < KEY)[None, :], other=0.0)
+    if LATENT:
+        latent_q = tl.load(queries + KEY + value_column[None, :], (value_column < VALUE)[None, :], other=0.0)
 
     begin, end = tl.maximum(tl.min(position) - window + 1, 0) // BLOCK_N * BLOCK_N, tl.max(position) + 1
     share = tl.cdiv(tl.cdiv(end - begin, BLOCK_N), splits) * BLOCK_N
@@ -108,15 +111,17 @@ def _attend(
         if FP8:
             scales = (pool + base + PAGE * HEADS * (KEY + VALUE)).to(tl.pointer_type(tl.float32)) + vector
             scores *= tl.load(scales)[None, :]
+        values = pool + (base + PAGE * HEADS * KEY + vector * VALUE)[:, None] + value_column[None, :]
+        v = tl.load(values, (value_column < VALUE)[None, :], other=0.0)
+        if FP8:
+            v = v.to(tl.float32) * tl.load(scales + PAGE * HEADS)[:, None]
+        if LATENT:
+            scores += tl.dot(latent_q, tl.trans(v.to(dtype)), input_precision="ieee") * (scale * LOG2_E)
         distance = position[:, None] - past[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total, peak = total * decay + tl.sum(shares, 1), new_peak
-        values = pool + (base + PAGE * HEADS * KEY + vector * VALUE)[:, None] + value_column[None, :]
-        v = tl.load(values, (value_column < VALUE)[None, :], other=0.0)
-        if FP8:
-            v = v.to(tl.float32) * tl.load(scales + PAGE * HEADS)[:, None]
         mixed = tl.dot(shares.to(dtype), v.to(dtype), mixed * decay[:, None], input_precision="ieee")
 
     at, total = (token * HEADS * GROUP + own_head) * splits + split, tl.maximum(total, 1e-30)
@@ -169,7 +174,8 @@ def paged_attention(
     _attend[triton.cdiv(rows.most_new * group, block_m) * splits, count, layer.heads](
         query, parts, split_totals, sinks, *where, pool.page_bytes // layer.dtype.itemsize, rows.table.stride(0),
         *query.stride()[:2], scale, window or 2**30, splits, **shape, GROUP=group, STORED=stored,
-        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_KEY=block_key, BLOCK_VALUE=block_value, num_stages=3,
+        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_KEY=block_key, BLOCK_VALUE=block_value, LATENT=layer.latent,
+        num_stages=3,
     )  # fmt: skip
     if splits > 1:
         _merge[(tokens * query_heads,)](

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 logger = logging.getLogger(__name__)
 
 FUSED_RANK = 32  # Up to this rank, x @ a.T is accumulated in the weight's own loop.
-WEIGHT_BYTES = {"bf16": 2.0, "fp32": 4.0, "fp8": 1.0, "nvfp4": 9 / 16, "mxfp4": 17 / 32}
+WEIGHT_BYTES = {"bf16": 2.0, "fp32": 4.0, "fp8": 1.0, "nvfp4": 9 / 16, "mxfp4": 17 / 32, "fp8_a8": 1.0}
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,21 @@ def heuristic(step: str, rows_per_expert: float, shape: Shape) -> Tile:
     return Tile(128, 256, 64, 8, 3)
 
 
+def stored_as(step: str, shape: Shape) -> str:
+    """The shape's format, or fp8_a8 for a step whose activations are FP8 too, which decodes nothing."""
+    return "fp8_a8" if step.endswith("_a8") else shape.format
+
+
 def shared_memory(tile: Tile, format: str, rank: int, itemsize: int) -> int:
     """An upper bound on the kernel's shared memory, which a test checks against the compiler for each target."""
     lora = rank_block(rank) if rank else 0
     weight_bytes = min(WEIGHT_BYTES[format], itemsize)
     stage = (tile.m + lora) * tile.k * itemsize + tile.n * tile.k * weight_bytes
     decoded = 0
-    if weight_bytes < itemsize:
-        stage += 4 * (tile.m + tile.n + tile.k) + tile.m * tile.k * (format == "fp8")
+    if format == "fp8_a8":
+        stage += 4 * (tile.m + tile.n) + tile.m * tile.k * (1 if lora else 1 - itemsize)
+    elif weight_bytes < itemsize:
+        stage += 4 * (tile.m + tile.n + tile.k)
         decoded = tile.n * tile.k * itemsize + tile.n * tile.k // 2
     epilogue = tile.m * tile.n * itemsize + (tile.m + tile.n) * lora * itemsize
     return int(max(stage * tile.stages + decoded, epilogue)) + 1024
@@ -122,7 +129,7 @@ class Tiles:
             wanted = entries[min(entries, key=lambda measured: abs(math.log(measured / load)))]
         else:
             wanted = heuristic(step, load, self.shape)
-        tile = fit(wanted, self.chip.shared_memory, self.shape.format, rank, self.itemsize)
+        tile = fit(wanted, self.chip.shared_memory, stored_as(step, self.shape), rank, self.itemsize)
         if tile != wanted and not self._said_shrunk:
             self._said_shrunk = True
             logger.warning(

@@ -11,7 +11,8 @@ from tiny import DEVICE, VOCABULARY, forward_logprobs, lora, pair, stock_greedy,
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from trainer_ext import generate, load_model
-from trainer_ext.rollout import engine, prefill
+from trainer_ext.rollout import engine
+from trainer_ext.rollout.sampling import Row, Sampling, prefill
 
 SAMPLE = {"do_sample": True, "top_k": 0, "max_new_tokens": 20, "seed": 3}
 
@@ -147,3 +148,31 @@ def test_the_model_is_left_as_it_was_and_can_be_copied_and_freed():
     del model, before
     gc.collect()
     assert alive() is None
+
+
+def second_turn(model, kept, embedded):
+    how = Sampling(stop_tokens=tuple(range(1, 9)))
+    first = [Row(tuple(prompt), key, 30) for key, prompt in enumerate(token_lists(21, 4) * 3)]
+    engine.roll_out(model, first, how, record=True, kept=kept)
+    tools = token_lists(1, 40, 9, 17)
+    rows = [Row((*row.prompt, *row.tokens, *tool), 9, 12) for row, tool in zip(first[1:], tools, strict=False)]
+    rows.append(Row((7, 8, 9), 3, 12))
+    hook = model.get_input_embeddings().register_forward_hook(lambda _, ids, out: embedded.append(ids[0].numel()))
+    engine.roll_out(model, rows, how, record=True, kept=kept)
+    hook.remove()
+    return rows
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
+def test_a_later_turn_reuses_the_pages_of_the_earlier_one(family):
+    model, again, reused = load_model(tiny(family), lora(target_modules=["o_proj"])), [], []
+    for fresh, kept in zip(second_turn(model, None, again), second_turn(model, engine.KeptPages(), reused), strict=True):
+        assert kept.tokens == fresh.tokens and kept.logprobs == pytest.approx(fresh.logprobs, abs=1e-4)
+        assert torch.equal(torch.cat(kept.routes), torch.cat(fresh.routes))
+    assert reused[0] == 1 + 40 + 9 + 17 + 2 < again[0] - 50
+
+
+def test_latent_attention_stores_the_latent():
+    model = load_model(tiny("deepseek_v3"))
+    generate(model, [[5, 6]], max_new_tokens=1)
+    assert engine._engines[model].layout.page_bytes == 16 * 3 * (32 + 16) * 4

@@ -7,11 +7,11 @@ import pytest
 import torch
 from kernel_cases import CHIP, DEVICE, DTYPES, TOLERANCE, error
 
-from trainer_ext.kernels import draw, pages
+from trainer_ext.kernels import draw, pages, rotary
 from trainer_ext.kernels.pages import PAGE, LayerPages, PagedRows, Pool
 
 pytest.importorskip("triton")
-from trainer_ext.kernels import draw_triton, pages_triton
+from trainer_ext.kernels import draw_triton, pages_triton, rotary_triton, top_k_triton
 
 both = pytest.mark.parametrize(
     "attention", [partial(pages_triton.paged_attention, chip=CHIP), pages.paged_attention], ids=["triton", "twin"]
@@ -26,17 +26,17 @@ def reference(q, k, v, window, sinks):
     return torch.einsum("hqk,khd->qhd", shares / total, v)
 
 
-def prefill_then_decode(attention, dtype, stored=None, window=None, sinks=None, widths=(24, 16)):
+def prefill_then_decode(attention, dtype, stored=None, window=None, sinks=None, widths=(24, 16), latent=False):
     """The worst error over two prefill chunks and a decode step, for rows of 150 and 21 tokens in shuffled pages."""
-    layer = LayerPages(64, 2, *widths, stored or dtype)
+    layer = LayerPages(64, 2, *widths, stored or dtype, latent)
     pool = Pool(64 + sum(layer.sizes), torch.zeros(1, dtype=torch.int64, device=DEVICE))
     pool.allocate(24)
     pool.memory.fill_(255)  # NaN in every dtype.
     as_int = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
     table, shared = torch.randperm(24, device=DEVICE).int().view(2, 12), as_int([2 * PAGE + 3, 20])
-    sizes = (6, widths[0]), (2, widths[0]), (2, widths[1])
+    sizes = (6, widths[0] + latent * widths[1]), (2, widths[0]), (2, widths[1])
     rows = [[torch.randn(count, *size, device=DEVICE).to(dtype) for size in sizes] for count in (150, 21)]
-    expected, worst = [reference(*row, window, sinks) for row in rows], 0
+    expected, worst = [reference(q, torch.cat([k, v], 2) if latent else k, v, window, sinks) for q, k, v in rows], 0
     for spans in ([(0, 70), (0, 3)], [(70, 149), (3, 20)], [(149, 150), (20, 21)]):
         new = [end - start for start, end in spans]
         batch = PagedRows(table, shared, as_int([end for _, end in spans]), as_int([0, *accumulate(new)]), max(new))
@@ -56,6 +56,36 @@ def test_paged_attention(attention, dtype):
 @both
 def test_sliding_window_and_sinks(attention):
     assert prefill_then_decode(attention, torch.float32, window=9, sinks=torch.randn(6, device=DEVICE)) < 1e-5
+
+
+@both
+def test_latent_attention(attention):
+    assert prefill_then_decode(attention, torch.float32, latent=True) < 1e-5
+
+
+@pytest.mark.gpu
+def test_latent_attention_at_deepseeks_width():
+    attention = partial(pages_triton.paged_attention, chip=CHIP)
+    assert prefill_then_decode(attention, torch.bfloat16, widths=(64, 512), latent=True) < 1e-2
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("normed", [False, True])
+def test_norm_and_rotary_embedding_with_gradients(dtype, normed):
+    inputs = [torch.randn(5, heads, 24, device=DEVICE).to(dtype).requires_grad_() for heads in (10, 2)]
+    angles, pulls = torch.randn(2, 5, 24, device=DEVICE).to(dtype), [torch.randn_like(x) for x in inputs]
+    norms = rotary.Norms(*torch.randn(2, 24, device=DEVICE).to(dtype), 0.1) if normed else None
+    outputs = [rotate(*inputs, *angles, norms) for rotate in (rotary_triton.rotate, rotary.rotate)]
+    assert max(map(error, *((*y, *torch.autograd.grad(y, inputs, pulls)) for y in outputs))) < TOLERANCE[dtype]
+
+
+def test_top_k_takes_the_first_of_equals_and_survives_nan():
+    scores = torch.randn(9, 60, device=DEVICE).round(decimals=1) + 0.0
+    scores[0, 3:], scores[1] = -torch.inf, -scores[1].abs() - 1
+    wanted = scores.sort(descending=True, stable=True)
+    torch.testing.assert_close(top_k_triton.top_k(scores, 6), (wanted.values[:, :6], wanted.indices[:, :6]))
+    for row in (torch.nan, -torch.nan):
+        assert top_k_triton.top_k(torch.full_like(scores[:1], row), 6)[1].tolist() == [list(range(6))]
 
 
 def test_fp8_cache_in_the_twin():

@@ -10,7 +10,7 @@ from torch import Tensor
 from .configs import GRPOConfig
 from .loading.model import adopt
 from .messages import InputError, say_once
-from .rollout.engine import roll_out
+from .rollout.engine import KeptPages, roll_out
 from .rollout.generation import checked_prompts, read_sampling, row_limit, set_options, vocabulary_size
 from .training.base import TrainerBase, bound, default_output_dir
 from .training.checks import GRPO_CHOICES, check_arguments, check_columns
@@ -55,7 +55,8 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         mode = "train" if self.model.training else "eval"
         self._evaluated = 0 if self.model.training else self._evaluated + 1
         stream = self.args.seed, self.state.global_step, self._step, self._evaluated
-        self._turns = Turns(stream, self.accelerator.process_index * len(prompts))
+        kept = KeptPages() if self.tools or self.environment_factories else None
+        self._turns = Turns(stream, self.accelerator.process_index * len(prompts), kept)
         start = self._clock()
         result = prompt_ids, completion_ids, tool_mask, _, self._sampled, *_ = super()._generate(prompts)
         seconds = self._clock() - start
@@ -82,7 +83,7 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         if rows:
             how, cache = read_sampling(options, vocabulary_size(self.model)), getattr(self.args, "kv_cache_dtype", "auto")
             progress = not self.args.disable_tqdm and self.is_local_process_zero()
-            roll_out(self.model, rows, how, cache, record=True, progress=progress)
+            roll_out(self.model, rows, how, cache, record=True, progress=progress, kept=self._turns.kept)
         return [list(row.tokens) for row in rows], [list(row.logprobs) for row in rows], None
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:

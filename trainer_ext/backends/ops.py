@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import draw as draw_twin
-from ..kernels import experts_torch, packed, pages
+from ..kernels import experts_torch, packed, pages, rotary
 from ..kernels.operands import Activation, Projection, Weight
 from ..kernels.tables import load_tiles
 from ..kernels.tiles import Shape, Tiles
@@ -89,6 +89,44 @@ def draw(scores: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
 
     with torch.accelerator.device_index(scores.device.index):
         return draw_triton.draw(scores, keys, positions)
+
+
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: rotary.Norms | None) -> tuple[Tensor, Tensor]:
+    if not uses_triton(query.device):
+        return rotary.rotate(query, key, cos, sin, norms)
+    from ..kernels import rotary_triton
+
+    with torch.accelerator.device_index(query.device.index):
+        return rotary_triton.rotate(query, key, cos, sin, norms)
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """For a GPU that runs the kernels."""
+    from ..kernels import top_k_triton
+
+    with torch.accelerator.device_index(scores.device.index):
+        return top_k_triton.top_k(scores, k)
+
+
+@cache
+def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def side_by_side(x: Tensor, *layers: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Each layer's output. In a CUDA graph they become parallel branches: one alone cannot fill the chip."""
+    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return [layer(x) for layer in layers]
+    main, outputs = torch.cuda.current_stream(), []
+    sides = [_side_stream(x.device, number) for number in range(len(layers) - 1)]
+    for stream, layer in zip(sides, layers[1:], strict=True):
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            outputs.append(layer(x))
+    outputs.insert(0, layers[0](x))
+    for stream in sides:
+        main.wait_stream(stream)
+    return outputs
 
 
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:

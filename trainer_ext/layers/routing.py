@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..backends import ops
 from .experts import experts_modules
 
 FREE = -1
@@ -83,7 +84,10 @@ class _AnswerTopK(TorchFunctionMode):
         if scores.ndim != 2 or (scores.shape[1], k) != (self.router.experts, self.router.top_k):
             return func(*args, **kwargs)
         routing, layer = self.routing, self.router.layer
-        values, own = func(scores.detach(), *args[1:], **kwargs)
+        if ops.uses_triton(scores.device) and kwargs.get("largest", True):
+            values, own = ops.top_k(scores.detach(), k)
+        else:
+            values, own = func(scores.detach(), *args[1:], **kwargs)
         if layer not in routing.chosen:
             forced = None if routing.forced is None else routing.forced[:, layer]
             routing.preferred[layer], routing.experts = own, max(routing.experts, scores.shape[1])

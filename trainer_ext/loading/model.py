@@ -13,6 +13,7 @@ from ..formats.tensor import QuantisedTensor, format_of
 from ..layers.attention import other_layer_kinds
 from ..layers.dense import use_our_dense_layers
 from ..layers.experts import experts_modules, use_our_experts
+from ..layers.fused_attention import use_fused_attention
 from ..layers.lora import set_dense_dropout, use_our_lora
 from ..layers.recompute import pin_recomputation
 from ..layers.routing import watch_routers
@@ -103,7 +104,8 @@ def load_base(
 def adopt(model: Any, dense_dropout: float = 0.0) -> None:
     """Put a model's experts, dense layers and adapters on our ops. Doing it again changes nothing."""
     base = model.get_base_model() if isinstance(model, PeftModel) else model
-    for change in (use_our_experts, use_our_dense_layers, use_our_lora, watch_routers, pin_recomputation):
+    changes = use_our_experts, use_our_dense_layers, use_fused_attention, use_our_lora, watch_routers, pin_recomputation
+    for change in changes:
         change(base)
     if dense_dropout:
         set_dense_dropout(base, model.active_adapter, dense_dropout)

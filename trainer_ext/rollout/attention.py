@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backends import ops
 from ..kernels.pages import LayerPages, PagedRows, Pool
 from ..layers.attention import NeedsOwnAttention, other_layer_kinds
 from ..layers.experts import experts_modules
 from ..layers.routing import Routing, routed
+from .latent import Absorbed, keeps_latent
 
 UNDERSTOOD = {"scaling", "sliding_window", "s_aux", "dropout", "position_ids", "use_cache", "logits_to_keep"}
 
@@ -21,17 +22,20 @@ class Layout:
     """What a page holds for each layer, and what else one token through the model showed."""
 
     layers: dict[int, LayerPages] = field(default_factory=dict)
+    absorbed: dict[int, Absorbed] = field(default_factory=dict)
     page_bytes: int = 0
     vocabulary: int = 0
     sinks: bool = False
     route_shape: tuple[int, int] | None = None  # Expert layers and top-k, if the routers can be replayed.
 
     def attend(
-        self, pool: Pool, rows: PagedRows, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+        self, pool: Pool, rows: PagedRows, module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
     ) -> Tensor:
         scale, window = options.get("scaling") or q.shape[-1] ** -0.5, options.get("sliding_window")
-        layer = self.layers[module.layer_idx]  # type: ignore[index]
-        return ops.paged_attention(q.device)(q, k.to(q.dtype), v, pool, layer, rows, scale, window, options.get("s_aux"))
+        layer, absorbed = self.layers[module.layer_idx], self.absorbed.get(module.layer_idx)
+        q = absorbed.queries(module, q) if absorbed else q
+        mixed = ops.paged_attention(q.device)(q, k.to(q.dtype), v, pool, layer, rows, scale, window, options.get("s_aux"))
+        return absorbed.values(module, mixed) if absorbed else mixed
 
 
 def probe(model: Any, cache_dtype: torch.dtype | None) -> Layout:
@@ -50,11 +54,13 @@ def probe(model: Any, cache_dtype: torch.dtype | None) -> Layout:
         sliding = layer_types[index] == "sliding_attention" if layer_types else getattr(config, "sliding_window", None)
         if bool(sliding) != bool(options.get("sliding_window")):
             raise NeedsOwnAttention("its sliding window exists only in its mask")
-        layer = LayerPages(layout.page_bytes, k.shape[1], k.shape[2], v.shape[2], cache_dtype or q.dtype)
+        if latent := keeps_latent(module):
+            layout.absorbed[index] = Absorbed.of(module)
+        layer = LayerPages(layout.page_bytes, k.shape[1], k.shape[2], v.shape[2], cache_dtype or q.dtype, latent)
         layout.layers[index] = layer
         layout.sinks |= options.get("s_aux") is not None
         layout.page_bytes += sum(layer.sizes)
-        return q.new_zeros(1, q.shape[1], v.shape[2])
+        return q.new_zeros(1, q.shape[1], module.v_head_dim if latent else v.shape[2])
 
     zero = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     with routed(Routing()) as routing:

@@ -36,7 +36,7 @@ class Decoder:
         self.layout, self.pool, self.how, self.graphed = layout, pool, how, graphed
         zeros = partial(torch.zeros, device=pool.address.device)
         self.tokens, self.keys = zeros(2, MOST_ROWS, dtype=torch.int64)
-        self.lengths, self.shared, self.active = zeros(3, MOST_ROWS, dtype=torch.int32)
+        self.lengths, self.shared, self.prompt_lengths, self.active = zeros(4, MOST_ROWS, dtype=torch.int32)
         self.table = zeros(MOST_ROWS, table_width, dtype=torch.int32)
         self.starts = torch.arange(MOST_ROWS + 1, dtype=torch.int32, device=pool.address.device)
         self.logprobs = zeros(MOST_ROWS, dtype=torch.float32)
@@ -50,11 +50,12 @@ class Decoder:
         self.rows = len(running)
         self.size = next(size for size in BUCKETS if size >= self.rows) if self.graphed else self.rows
         states = [
-            ((row.tokens or row.prompt)[-1], row.key, len(row.prompt) + len(row.tokens), len(row.prompt) - 1, 1)
-            for row in (each.row for each in running)
+            ((row.tokens or row.prompt)[-1], row.key, len(row.prompt) + len(row.tokens), shared, len(row.prompt), 1)
+            for row, shared in ((each.row, each.prompt.shared) for each in running)
         ]
-        columns = torch.tensor(states + [(0, 0, 1, 0, 0)] * (self.size - self.rows)).to(self.tokens.device).T
-        for buffer, column in zip((self.tokens, self.keys, self.lengths, self.shared, self.active), columns, strict=True):
+        columns = torch.tensor(states + [(0, 0, 1, 0, 1, 0)] * (self.size - self.rows)).to(self.tokens.device).T
+        buffers = self.tokens, self.keys, self.lengths, self.shared, self.prompt_lengths, self.active
+        for buffer, column in zip(buffers, columns, strict=True):
             buffer[: self.size] = column
         pages = [each.prompt.pages + each.own_pages for each in running]
         width = max(map(len, pages))
@@ -85,7 +86,8 @@ class Decoder:
         with routed(Routing()) as routing:
             logits = forward(model, tokens, positions.long(), partial(self.layout.attend, self.pool, rows))
         seen = None if self.seen is None else self.seen[live]
-        chosen, self.logprobs[live] = sample(logits.float(), self.how, self.keys[live], positions - shared, seen)
+        written = lengths - self.prompt_lengths[live]
+        chosen, self.logprobs[live] = sample(logits.float(), self.how, self.keys[live], written, seen)
         if seen is not None:
             seen.scatter_(1, chosen[:, None], True)
         if self.layout.route_shape:

@@ -1,5 +1,6 @@
 """The rollout engine: rows in, tokens out, on the trainer's own weights."""
 
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,10 +19,11 @@ from ..messages import InputError, say_once
 from .attention import Layout, probe
 from .decoder import MOST_ROWS, Decoder
 from .fallback import generate_with_cache
+from .latent import latents_kept
 from .mode import fingerprint, rollout_mode
 from .prefill import prefill
 from .sampling import Row, Sampling
-from .scheduler import Scheduler, pages_of, pages_wanted
+from .scheduler import Running, Scheduler, continuations, pages_of, pages_to_keep, pages_wanted
 
 STEPS_PER_LOOK = 8  # A graph runs this many steps before the host looks for rows that have stopped.
 WORK_SPACE = 2 * 2**30  # Left free, at most, for a prefill chunk and the logits.
@@ -31,9 +33,18 @@ CACHE_DTYPES = {"auto": None, "fp8": E4M3}
 _engines: WeakKeyDictionary[Any, "Engine"] = WeakKeyDictionary()
 
 
+@dataclass
+class KeptPages:
+    """One turn's keys and values, for the next turn's prompts to go on from. Valid until the weights change."""
+
+    memory: torch.Tensor | None = None
+    finished: list[Running] = field(default_factory=list)
+
+
 def roll_out(
-    model: Any, rows: list[Row], how: Sampling, kv_cache_dtype: str = "auto", record: bool = False, progress: bool = True
-) -> None:
+    model: Any, rows: list[Row], how: Sampling, kv_cache_dtype: str = "auto", record: bool = False,
+    progress: bool = True, kept: KeptPages | None = None,
+) -> None:  # fmt: skip
     """Fill in each row's tokens and log-probs, and with `record` its routes. `model` may be a PEFT model."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if kv_cache_dtype not in CACHE_DTYPES:
@@ -46,9 +57,10 @@ def roll_out(
     with bar, rollout_mode(base, engine.adapter_copies):
         try:
             check_adapter_kind(model)
-            with attention_selected(base.config.get_text_config()), torch.accelerator.device_index(base.device.index):
+            config, index = base.config.get_text_config(), base.device.index
+            with attention_selected(config), latents_kept(base), torch.accelerator.device_index(index):
                 engine.prepare(base, how, CACHE_DTYPES[kv_cache_dtype], max(map(pages_of, rows)))
-                engine.run(base, rows, route_type, bar)
+                engine.run(base, rows, route_type, bar, kept)
         except NeedsOwnAttention as reason:
             if kv_cache_dtype != "auto":
                 raise InputError(f"kv_cache_dtype=fp8 needs the paged cache, and {reason}. Use auto.") from None
@@ -87,11 +99,9 @@ class Engine:
         self.decoder = Decoder(self.layout, pool, how, max(2048, 2 ** row_pages.bit_length()), graphed)
         self.baked = baked
 
-    def run(self, model: Any, rows: list[Row], route_type: torch.dtype | None, bar: tqdm) -> None:
-        decoder, pages = self.decoder, self._pool_pages(model.device, rows)
+    def run(self, model: Any, rows: list[Row], route_type: torch.dtype | None, bar: tqdm, kept: KeptPages | None) -> None:
+        decoder, scheduler, changed = self.decoder, self._schedule(model.device, rows, kept), True
         route_type = route_type if self.layout.route_shape else None
-        scheduler, changed = Scheduler(rows, pages, MOST_ROWS), True
-        decoder.pool.allocate(pages + 1)
         try:
             while scheduler.running or scheduler.waiting:
                 if changed:
@@ -100,8 +110,32 @@ class Engine:
                         prompt.routes = [piece.to(route_type) for piece in prompt.routes] if route_type else []
                     decoder.load(scheduler.running)
                 changed = self._decode(model, scheduler, route_type, bar)
+            if kept and scheduler.finished:
+                kept.memory, kept.finished = decoder.pool.memory, scheduler.finished
         finally:
             decoder.pool.memory = None
+
+    def _schedule(self, device: torch.device, rows: list[Row], kept: KeptPages | None) -> Scheduler:
+        """Allocate the pool, with the earlier turn's pages in it if all the rows then fit."""
+        pool = self.decoder.pool
+        if kept:
+            old, earlier = kept.memory, continuations(rows, kept.finished)
+            kept.memory, kept.finished = None, []
+            pages = max(pages_to_keep(rows, earlier), 0 if old is None else len(old) - 1)
+            if pages <= self._available_pages(device):
+                memory = pool.allocate(pages + 1)
+                if old is not None:
+                    memory[: len(old)] = old
+                return Scheduler(rows, pages, MOST_ROWS, earlier)
+            say_once("Keys and values do not fit in free memory from turn to turn, so each turn reads its prompts again.")
+            del old
+        pages = self._pool_pages(device, rows)
+        pool.allocate(pages + 1)
+        return Scheduler(rows, pages, MOST_ROWS, None)
+
+    def _available_pages(self, device: torch.device) -> int:
+        free = free_memory(device)
+        return int(0.9 * free - min(WORK_SPACE, free // 2)) // self.layout.page_bytes
 
     def _decode(self, model: Any, scheduler: Scheduler, route_type: torch.dtype | None, bar: tqdm) -> bool:
         """Run a few steps, and tell whether any row has finished."""
@@ -123,13 +157,12 @@ class Engine:
 
     def _pool_pages(self, device: torch.device, rows: list[Row]) -> int:
         """What the work needs, or what is free if that is less. The pool is gone before the update starts."""
-        free, page_bytes = free_memory(device), self.layout.page_bytes
-        available = int(0.9 * free - min(WORK_SPACE, free // 2)) // page_bytes
+        available, page_bytes = self._available_pages(device), self.layout.page_bytes
         wanted, least = pages_wanted(rows, MOST_ROWS), max(map(pages_of, rows))
         if available < least:
             raise torch.OutOfMemoryError(
                 f"One row of {least * PAGE} tokens needs {least * page_bytes / 2**30:.2f} GiB of keys and values, and"
-                f" {free / 2**30:.2f} GiB is free. Lower max_completion_length or max_new_tokens, or shorten the prompts."
+                f" {free_memory(device) / 2**30:.2f} GiB is free. Lower max_completion_length or max_new_tokens, or shorten the prompts."
             )
         if available < wanted:
             say_once("The rollout's keys and values do not all fit in free memory, so some rows wait for others.")

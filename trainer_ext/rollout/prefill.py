@@ -22,7 +22,7 @@ def _chunks(prompts: list[Prompt]) -> Iterator[list[Piece]]:
     chunk: list[Piece] = []
     room = CHUNK_TOKENS
     for prompt in prompts:
-        start = 0
+        start = prompt.stored
         while start < len(prompt.tokens):
             end = min(len(prompt.tokens), start + room)
             chunk.append((prompt, start, end))
@@ -43,7 +43,8 @@ def prefill(model: Any, layout: Layout, pool: Pool, prompts: list[Prompt]) -> No
         # A width that is a multiple of 16 keeps to the kernel that is already compiled.
         table = page_table(pages, len(chunk), -(-max(map(len, pages)) // 16) * 16).to(device)
         lengths = as_int32([end for _, _, end in chunk])
-        rows = PagedRows(table, lengths, lengths, as_int32([0, *accumulate(sizes)]), max(sizes))
+        shared = as_int32([prompt.shared for prompt, _, _ in chunk])
+        rows = PagedRows(table, shared, lengths, as_int32([0, *accumulate(sizes)]), max(sizes))
         tokens = torch.tensor([token for prompt, start, end in chunk for token in prompt.tokens[start:end]])
         positions = torch.cat([torch.arange(start, end) for _, start, end in chunk])
         forced = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..rollout.engine import KeptPages
 from ..rollout.sampling import Row, row_key
 
 
@@ -14,6 +15,7 @@ class Turns:
 
     stream: tuple[object, ...]
     first_row: int
+    kept: KeptPages | None = None
     turns: list[list[Row]] = field(default_factory=list)
 
     def start(self, prompts: list[tuple[int, ...]], limits: list[int]) -> list[Row]:

@@ -1,6 +1,6 @@
 """Which steps are tuned, at which sizes, and with which tiles."""
 
-from ..kernels.tiles import Chip, Shape, Tile, fit, heuristic
+from ..kernels.tiles import Chip, Shape, Tile, fit, heuristic, stored_as
 
 RANK = 16
 FORWARD_TOKENS = (1, 8, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
@@ -39,6 +39,6 @@ def candidates(step: str, load: float, shape: Shape, chip: Chip, itemsize: int) 
         fitting = [Tile(t.m, t.n, 128, t.warps, t.stages, t.swap) for t in fitting if t.m * t.n <= 2048 * t.warps]
     elif shape.format != "bf16":
         # Unswapped, a decoded tile goes back through shared memory, which only many rows repay.
-        fitting = [tile for tile in fitting if tile.swap or tile.m == 128 or tile.n == 32]
+        fitting = [tile for tile in fitting if tile.swap or (tile.m, shape.format) == (128, "fp8") or tile.n == 32]
     tiles = [heuristic(step, load, shape), *fitting]
-    return list(dict.fromkeys(fit(tile, chip.shared_memory, shape.format, RANK, itemsize) for tile in tiles))
+    return list(dict.fromkeys(fit(tile, chip.shared_memory, stored_as(step, shape), RANK, itemsize) for tile in tiles))

@@ -89,10 +89,16 @@ def tune(tables: list[Table], device: torch.device) -> None:
 
 
 def _time(bench: Workbench, tile: Tile) -> float:
-    with suppress(OutOfResources):
+    try:
         if bench.is_right(tile):
             return bench.microseconds(tile)
         say_once(f"{tile} gives a wrong result on this device, and is left out.")
+    except OutOfResources:
+        pass
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except RuntimeError as error:
+        say_once(f"Triton cannot compile {tile} for this device, so it is left out: {error}")
     return math.inf
 
 
@@ -121,7 +127,8 @@ _small_bench = lru_cache(maxsize=1)(Workbench)
 
 
 def _compile(job: tuple[Layer, str, Chip, torch.device, Tile]) -> None:
-    with torch.accelerator.device_index(job[3].index), suppress(OutOfResources):
+    """A failure is met again, and reported, when the tile is measured."""
+    with torch.accelerator.device_index(job[3].index), suppress(OutOfResources, RuntimeError):
         bench = _small_bench(*job[:4], 1)
         bench.load(16)
         bench.run(job[4])
