@@ -125,5 +125,7 @@ class _Dense(torch.autograd.Function):
         if ctx.scale is None:
             return ctx.run("dense_grad", grad, Projection(ctx.weight), None).out, None, None, None, None
         x, low, a, b = ctx.saved_tensors
-        grad_x, _, grad_low = ctx.run("dense_grad", grad, Projection(ctx.weight, Lora(a, b, ctx.scale)), None, keep=True)
+        grad_x, _, grad_low = ctx.run(
+            "dense_grad", grad, Projection(ctx.weight, Lora(a, b, ctx.scale)), None, keep=True
+        )
         return grad_x, (grad_low.T @ x)[None], (low.T @ grad)[None], None, None

@@ -65,7 +65,8 @@ def _launch(inputs: Any, grads: Any, cos: Tensor, sin: Tensor, norms: Norms | No
     (tokens, queries, width), keys = query.shape, key.shape[1]
     _rotate[tokens, -(-queries // BLOCK_HEADS.value) - (-keys // BLOCK_HEADS.value)](
         *(inputs or (None, None)), *(grads or (None, None)), query, key, *(norms[:2] if norms else (None, None)), cos,
-        sin, norms.epsilon if norms else 0.0, queries, keys, width // 2, triton.next_power_of_2(width // 2), num_warps=2,
+        sin, norms.epsilon if norms else 0.0, queries, keys, width // 2, triton.next_power_of_2(width // 2),
+        num_warps=2,
     )  # fmt: skip
     return query, key
 

@@ -105,7 +105,9 @@ def read_table(path: Path) -> dict[str, Any]:
     if not isinstance(table, dict) or table.get("format") != FORMAT:
         raise ValueError("it was not written by trainer-ext (vLLM's tables have the same names, but other kernels)")
     if table.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"its format version is {table.get('format_version')}, and this release reads {FORMAT_VERSION}")
+        raise ValueError(
+            f"its format version is {table.get('format_version')}, and this release reads {FORMAT_VERSION}"
+        )
     measured_tiles(table)
     return table
 

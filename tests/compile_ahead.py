@@ -61,7 +61,8 @@ def launch_matmuls(found, format, folder):
     """A decode step, and a training step with its backward."""
     up, down = projection(EXPERTS, 2 * WIDTH, HIDDEN, format, 2), projection(EXPERTS, HIDDEN, WIDTH, format)
     expert_tiles, dense_tiles = (
-        load_tiles(shape, found, 2, folder) for shape in (Shape(EXPERTS, WIDTH, 0, format), Shape(0, 4096, HIDDEN, format))
+        load_tiles(shape, found, 2, folder)
+        for shape in (Shape(EXPERTS, WIDTH, 0, format), Shape(0, 4096, HIDDEN, format))
     )
     for rounded in {False, format == "fp8" and found.native_fp8}:
         for tokens, training in ((64, False), (12288, True)):

@@ -115,7 +115,10 @@ def test_dense_projection_with_ragged_edges(format, rank):
     y, expected = dense(x, side, run), x.double() @ matrix + side.bias
     grad, leaves = torch.randn_like(y), [x, *(side.lora[:2] if rank else ())]
     assert error(y, expected) < TOLERANCE[HALF]
-    assert max(map(error, torch.autograd.grad(y, leaves, grad), torch.autograd.grad(expected, leaves, grad))) < TOLERANCE[HALF]
+    assert (
+        max(map(error, torch.autograd.grad(y, leaves, grad), torch.autograd.grad(expected, leaves, grad)))
+        < TOLERANCE[HALF]
+    )
 
 
 @both
@@ -188,5 +191,7 @@ def test_offsets_past_int32():
     layer = Layer.random(37450, 8, 8, 7168, 64, (16, 16), torch.bfloat16)
     assert layer.ids.numel() * 7168 > 2**31
     tail = replace(layer, x=layer.x[-16:], ids=layer.ids[-16:], weights=layer.weights[-16:])
-    results = [(y, *torch.autograd.grad(y.sum(), [*layer.leaves().values()])) for y in (layer.triton()[-16:], tail.naive())]
+    results = [
+        (y, *torch.autograd.grad(y.sum(), [*layer.leaves().values()])) for y in (layer.triton()[-16:], tail.naive())
+    ]
     assert max(map(error, *results)) < TOLERANCE[torch.bfloat16]

@@ -8,8 +8,19 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel
 from tiny import (
-    DEVICE, FAMILIES, adapter_weights, even_share, forward_logprobs, logged, pair, prompts, settings, stock_greedy, tiny,
-    token_lists, tokenizer,
+    DEVICE,
+    FAMILIES,
+    adapter_weights,
+    even_share,
+    forward_logprobs,
+    logged,
+    pair,
+    prompts,
+    settings,
+    stock_greedy,
+    tiny,
+    token_lists,
+    tokenizer,
 )  # fmt: skip
 
 from trainer_ext import GRPOConfig, GRPOTrainer, generate, load_model

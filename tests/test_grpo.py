@@ -8,7 +8,18 @@ import torch
 import trl
 from peft import get_peft_model
 from tiny import (
-    DEVICE, adapter_weights, even_share, logged, lora, pair, prompts, saved, settings, tiny, token_lists, tokenizer,
+    DEVICE,
+    adapter_weights,
+    even_share,
+    logged,
+    lora,
+    pair,
+    prompts,
+    saved,
+    settings,
+    tiny,
+    token_lists,
+    tokenizer,
 )  # fmt: skip
 
 import trainer_ext
@@ -51,8 +62,10 @@ def train_both(folder, make_model, peft_config, **options):
 
 @pytest.mark.parametrize("loss", ["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"])
 def test_each_loss_equals_stock_with_shared_prompts_and_regrouped_rows(tmp_path, loss):
-    results = train_both(tmp_path, tiny, lora(), loss_type=loss, gradient_accumulation_steps=2, router_aux_loss_coef=0.0)
-    for (figures, _weights) in results:
+    results = train_both(
+        tmp_path, tiny, lora(), loss_type=loss, gradient_accumulation_steps=2, router_aux_loss_coef=0.0
+    )
+    for figures, _weights in results:
         del figures[2]  # A mean of the micro-batches' means.
     torch.testing.assert_close(*results, atol=2e-5, rtol=2e-4)
 
@@ -185,7 +198,9 @@ def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family
     for router in routers:
         router.register_forward_pre_hook(lambda m, args: None if m.training else (args[0].roll(1, -1), *args[1:]))
     options = {"num_iterations": 2, "gradient_accumulation_steps": 2, "beta": 0.1, "max_steps": 2}
-    config = GRPOConfig(**settings(tmp_path, **options), num_generations=2, max_completion_length=7, routing_replay=replay)
+    config = GRPOConfig(
+        **settings(tmp_path, **options), num_generations=2, max_completion_length=7, routing_replay=replay
+    )
     trainer, calls = GRPOTrainer(model, even_share, config, prompts(), processing_class=tokenizer()), []
     seen, scored = spy_on_experts(model), trainer._get_per_token_logps_and_entropies
 
@@ -230,7 +245,9 @@ def test_replayed_weights_carry_gradient_and_the_reference_routes_for_itself(tmp
     trainer.train()
     reference, policy, _ = ((ids == torch.arange(2)).all(1).float().mean() for ids in seen)
     assert reference < 0.5 < policy
-    assert all(not torch.equal(before[name], value) for name, value in adapter_weights(model).items() if ".gate." in name)
+    assert all(
+        not torch.equal(before[name], value) for name, value in adapter_weights(model).items() if ".gate." in name
+    )
 
 
 def test_metrics_and_evaluation(tmp_path):

@@ -32,7 +32,11 @@ def assert_resumes(folder, unbroken):
 
 class Signal(TrainerCallback):
     def __init__(self, event, step, number):
-        setattr(self, event, lambda args, state, *_, **__: os.kill(os.getpid(), number) if state.global_step == step else None)
+        setattr(
+            self,
+            event,
+            lambda args, state, *_, **__: os.kill(os.getpid(), number) if state.global_step == step else None,
+        )
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,20 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from test_families import check_logits_and_gradients
 from tiny import (
-    DEVICE, adapter_weights, even_share, exchanges, forward_logprobs, logged, lora, pair, prompts, saved, settings, tiny,
-    token_lists, tokenizer,
+    DEVICE,
+    adapter_weights,
+    even_share,
+    exchanges,
+    forward_logprobs,
+    logged,
+    lora,
+    pair,
+    prompts,
+    saved,
+    settings,
+    tiny,
+    token_lists,
+    tokenizer,
 )  # fmt: skip
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, generate, load_model
@@ -43,13 +55,21 @@ def block_fp8(key, shape):
 def modelopt_nvfp4(key, shape):
     (codes, values), overall = nibbles(*shape), (0.5 + torch.rand(())) * 2e-4
     scale = (50 + 200 * torch.rand(shape[0], shape[1] // 16)).to(E4M3)
-    stored = {key: codes, f"{key}_scale": scale, f"{key}_scale_2": overall, key.replace("weight", "input_scale"): overall + 1}
+    stored = {
+        key: codes,
+        f"{key}_scale": scale,
+        f"{key}_scale_2": overall,
+        key.replace("weight", "input_scale"): overall + 1,
+    }
     return stored, values * scale.float().repeat_interleave(16, 1) * overall
 
 
 def mxfp4(key, shape):
     count, inputs, outputs = shape
-    (codes, values), scale = nibbles(count, outputs, inputs // 32, 32), torch.randint(120, 123, (count, outputs, inputs // 32))
+    (codes, values), scale = (
+        nibbles(count, outputs, inputs // 32, 32),
+        torch.randint(120, 123, (count, outputs, inputs // 32)),
+    )
     values = (values * 2.0 ** (scale[..., None] - 127)).flatten(2).mT.contiguous()
     return {f"{key}_blocks": codes, f"{key}_scales": scale.to(torch.uint8)}, values
 
@@ -62,7 +82,9 @@ def write(folder, model, store, config, chosen=lambda key: "proj" in key and "0.
         stored, floats[key] = store(key, value.shape) if chosen(key) and value.ndim > 1 else ({key: value}, value)
         tensors |= stored
     save_file(floats, folder / "model.safetensors", {"format": "pt"})
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", use_kernels=False)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation="eager", use_kernels=False
+    )
     reference = copy.deepcopy(reference).to(DEVICE)
     (folder / "model.safetensors").unlink()
     write_shards(folder, tensors)
@@ -200,21 +222,29 @@ def test_a_checkpoint_and_a_model_quantise_alike(tmp_path, family, format):
     in_memory = load_model(model, weight_format=format)
     assert sum(isinstance(p, QuantisedTensor) for p in in_memory.parameters()) == 12
     torch.testing.assert_close(from_files(IDS).logits, in_memory(IDS).logits)
-    check_logits_and_gradients(*(load_model(m, lora()) for m in (from_files, decoded_copy(in_memory, family)) if torch.manual_seed(0)))
+    check_logits_and_gradients(
+        *(load_model(m, lora()) for m in (from_files, decoded_copy(in_memory, family)) if torch.manual_seed(0))
+    )
 
 
 @pytest.mark.parametrize(("format", "rounded"), [("fp8", False), ("fp8", True), ("nvfp4", None)])
 def test_training_saving_and_reloading(tmp_path, format, rounded):
     folder = saved(tmp_path / "model")
     chosen = {"weight_format": format, "fp8_activations": rounded, "save_strategy": "steps", "save_steps": 2}
-    sft = SFTTrainer(folder, SFTConfig(**settings(tmp_path, max_steps=4, **chosen)), None, exchanges(4), peft_config=lora())
+    sft = SFTTrainer(
+        folder, SFTConfig(**settings(tmp_path, max_steps=4, **chosen)), None, exchanges(4), peft_config=lora()
+    )
     sft.train()
     assert logged(sft, "loss")[-1] < logged(sft, "loss")[0]
     sft.save_model(tmp_path / "adapter")
-    assert all(value.dtype == torch.float32 for value in load_file(tmp_path / "adapter/adapter_model.safetensors").values())
+    assert all(
+        value.dtype == torch.float32 for value in load_file(tmp_path / "adapter/adapter_model.safetensors").values()
+    )
     model = load_model(folder, adapter=tmp_path / "adapter", weight_format=format, fp8_activations=rounded)
     assert torch.equal(model(IDS).logits, sft.model.eval()(IDS).logits)
-    torch.testing.assert_close(adapter_weights(PeftModel.from_pretrained(tiny(), tmp_path / "adapter")), adapter_weights(model))
+    torch.testing.assert_close(
+        adapter_weights(PeftModel.from_pretrained(tiny(), tmp_path / "adapter")), adapter_weights(model)
+    )
 
     config = GRPOConfig(**settings(tmp_path, max_steps=2), num_generations=2, max_completion_length=6, beta=0.1)
     grpo = GRPOTrainer(model, even_share, config, prompts(), processing_class=tokenizer())

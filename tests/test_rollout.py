@@ -11,8 +11,8 @@ from tiny import DEVICE, VOCABULARY, forward_logprobs, lora, pair, stock_greedy,
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from trainer_ext import generate, load_model
-from trainer_ext.rollout import engine
-from trainer_ext.rollout.sampling import Row, Sampling, prefill
+from trainer_ext.rollout import engine, prefill
+from trainer_ext.rollout.sampling import Row, Sampling
 
 SAMPLE = {"do_sample": True, "top_k": 0, "max_new_tokens": 20, "seed": 3}
 
@@ -30,7 +30,9 @@ def test_a_large_adapter_on_the_experts_alone_reaches_the_rollout():
     adapted = generate(ours, [prompt], max_new_tokens=12).completion_ids[0]
     assert adapted == stock_greedy(stock, prompt, 12)
     with ours.disable_adapter(), stock.disable_adapter():
-        assert generate(ours, [prompt], max_new_tokens=12).completion_ids[0] == stock_greedy(stock, prompt, 12) != adapted
+        assert (
+            generate(ours, [prompt], max_new_tokens=12).completion_ids[0] == stock_greedy(stock, prompt, 12) != adapted
+        )
 
 
 def test_rollouts_see_a_step_and_a_reloaded_adapter(tmp_path):
@@ -97,7 +99,9 @@ def test_a_prompt_is_prefilled_once_for_its_group():
 )  # fmt: skip
 def test_tokens_are_drawn_from_the_distribution_of_transformers(options, warper):
     model, (prompt,), draws = load_model(tiny()), token_lists(4), 3000
-    out = generate(model, [prompt], **{**SAMPLE, "max_new_tokens": 1, **options}, temperature=0.5, num_return_sequences=draws)
+    out = generate(
+        model, [prompt], **{**SAMPLE, "max_new_tokens": 1, **options}, temperature=0.5, num_return_sequences=draws
+    )
     with torch.no_grad():
         scores = model(torch.tensor([prompt], device=DEVICE)).logits[:, -1].cpu() / 0.5
     wanted = (warper(None, scores) if warper else scores).softmax(1)[0]
@@ -111,7 +115,9 @@ def test_a_repetition_penalty_equals_stock():
     ours, stock = pair()
     ours.generation_config.repetition_penalty = stock.generation_config.repetition_penalty = 1.7
     (prompt,) = token_lists(30)
-    assert generate(ours, [prompt], GenerationConfig(max_new_tokens=25)).completion_ids == [stock_greedy(stock, prompt, 25)]
+    assert generate(ours, [prompt], GenerationConfig(max_new_tokens=25)).completion_ids == [
+        stock_greedy(stock, prompt, 25)
+    ]
 
 
 def test_an_fp8_cache_is_close_and_off_by_default():
@@ -119,7 +125,9 @@ def test_an_fp8_cache_is_close_and_off_by_default():
     gaps = []
     for options in ({}, {"kv_cache_dtype": "fp8"}):
         out = generate(model, [prompt], **SAMPLE, **options)
-        gaps.append((torch.tensor(out.logprobs[0]) - forward_logprobs(model, prompt, out.completion_ids[0])).abs().mean())
+        gaps.append(
+            (torch.tensor(out.logprobs[0]) - forward_logprobs(model, prompt, out.completion_ids[0])).abs().mean()
+        )
     assert gaps[0] < 1e-4 < gaps[1] < 0.1
 
 
@@ -166,7 +174,9 @@ def second_turn(model, kept, embedded):
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
 def test_a_later_turn_reuses_the_pages_of_the_earlier_one(family):
     model, again, reused = load_model(tiny(family), lora(target_modules=["o_proj"])), [], []
-    for fresh, kept in zip(second_turn(model, None, again), second_turn(model, engine.KeptPages(), reused), strict=True):
+    for fresh, kept in zip(
+        second_turn(model, None, again), second_turn(model, engine.KeptPages(), reused), strict=True
+    ):
         assert kept.tokens == fresh.tokens and kept.logprobs == pytest.approx(fresh.logprobs, abs=1e-4)
         assert torch.equal(torch.cat(kept.routes), torch.cat(fresh.routes))
     assert reused[0] == 1 + 40 + 9 + 17 + 2 < again[0] - 50

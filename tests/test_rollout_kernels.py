@@ -21,7 +21,9 @@ both = pytest.mark.parametrize(
 def reference(q, k, v, window, sinks):
     k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     distance = torch.arange(len(q), device=DEVICE)[:, None] - torch.arange(len(q), device=DEVICE)
-    shares = (0.2 * torch.einsum("qhd,khd->hqk", q.double(), k)).exp() * ((distance >= 0) & (distance < (window or 999)))
+    shares = (0.2 * torch.einsum("qhd,khd->hqk", q.double(), k)).exp() * (
+        (distance >= 0) & (distance < (window or 999))
+    )
     total = shares.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
     return torch.einsum("hqk,khd->qhd", shares / total, v)
 

@@ -23,7 +23,9 @@ def test_three_steps_equal_stock(tmp_path, options):
     for stack in (trainer_ext, trl):
         config = stack.SFTConfig(**settings(tmp_path, optim="sgd", learning_rate=0.3, **options))
         config.model_init_kwargs = {"use_kernels": False}
-        trainer = stack.SFTTrainer(folder, config, train_dataset=exchanges(), eval_dataset=exchanges(4), peft_config=lora())
+        trainer = stack.SFTTrainer(
+            folder, config, train_dataset=exchanges(), eval_dataset=exchanges(4), peft_config=lora()
+        )
         before = adapter_weights(trainer.model)
         trainer.train()
         results.append((logged(trainer, "loss"), trainer.evaluate()["eval_loss"], adapter_weights(trainer.model)))

@@ -79,8 +79,13 @@ def saved(folder, model=None, **options):
 
 def lora(**changes):
     """Attention and experts, with B not zero: a zero B hides layout faults."""
-    targets = {"target_modules": ["q_proj", "v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    return LoraConfig(**{"r": 2, "lora_alpha": 3, "init_lora_weights": False, "task_type": "CAUSAL_LM", **targets, **changes})
+    targets = {
+        "target_modules": ["q_proj", "v_proj"],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    }
+    return LoraConfig(
+        **{"r": 2, "lora_alpha": 3, "init_lora_weights": False, "task_type": "CAUSAL_LM", **targets, **changes}
+    )
 
 
 def pair(model=None, config=None):

@@ -12,7 +12,10 @@ from .backends.device import default_device, detect
 class _Shared:
     weight_format: str = field(
         default="auto",
-        metadata={"help": "How the frozen weights are held. auto keeps the checkpoint's.", "choices": ["auto", *FORMATS]},
+        metadata={
+            "help": "How the frozen weights are held. auto keeps the checkpoint's.",
+            "choices": ["auto", *FORMATS],
+        },
     )
     fp8_activations: bool | None = field(
         default=None, metadata={"help": "Round the inputs of FP8 weights to FP8 too: faster, and less exact."}

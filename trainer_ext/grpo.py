@@ -81,7 +81,10 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         prompts = checked_prompts(self.model, prompt_ids)
         rows = self._turns.start(prompts, [row_limit(self.model, prompt, options) for prompt in prompts])
         if rows:
-            how, cache = read_sampling(options, vocabulary_size(self.model)), getattr(self.args, "kv_cache_dtype", "auto")
+            how, cache = (
+                read_sampling(options, vocabulary_size(self.model)),
+                getattr(self.args, "kv_cache_dtype", "auto"),
+            )
             progress = not self.args.disable_tqdm and self.is_local_process_zero()
             roll_out(self.model, rows, how, cache, record=True, progress=progress, kept=self._turns.kept)
         return [list(row.tokens) for row in rows], [list(row.logprobs) for row in rows], None
@@ -141,9 +144,18 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
     ) -> Any:  # fmt: skip
         if any(value is not None for value in others.values()):
             return super()._get_per_token_logps_and_entropies(
-                model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss, **others
+                model,
+                input_ids,
+                attention_mask,
+                logits_to_keep,
+                batch_size,
+                compute_entropy,
+                compute_aux_loss,
+                **others,
             )
-        adapter_off = getattr(self.model, "_adapters_disabled", False) or getattr(self.model, "active_adapter", 0) == "ref"
+        adapter_off = (
+            getattr(self.model, "_adapters_disabled", False) or getattr(self.model, "active_adapter", 0) == "ref"
+        )
         routes = None if model is self.ref_model or adapter_off else self._routes
         size, parts = batch_size or len(input_ids), []
         for at in (slice(start, start + size) for start in range(0, len(input_ids), size)):

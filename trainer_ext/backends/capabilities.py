@@ -1,5 +1,6 @@
 """The capability table: what each platform and compute capability runs. Nothing else compares capabilities."""
 
+import re
 from dataclasses import dataclass
 
 from ..kernels.tiles import Chip
@@ -38,7 +39,7 @@ TABLE: dict[tuple[str, tuple[int, int] | None], Capability] = {
     ("cuda", (8, 0)): Capability("A100, A800", 163 * KIB),
     ("cuda", (8, 6)): Capability("A10, A40, RTX 30", 99 * KIB),
     ("cuda", (8, 9)): Capability("L4, L40S, RTX 40", 99 * KIB, native_fp8=True),
-    ("cuda", (9, 0)): Capability("H100, H200, GH200, H20", 227 * KIB, native_fp8=True, avoid_deepgemm=_WARM_UP),
+    ("cuda", (9, 0)): Capability("H100, H200, GH200, H800, H20", 227 * KIB, native_fp8=True, avoid_deepgemm=_WARM_UP),
     ("cuda", (10, 0)): Capability("B200, GB200", 227 * KIB, native_fp8=True, avoid_deepgemm=_SLOWER),
     ("cuda", (10, 3)): Capability("B300, GB300", 227 * KIB, native_fp8=True, avoid_deepgemm=_SLOWER),
     ("cuda", (11, 0)): Capability("Jetson Thor", 227 * KIB, native_fp8=True),
@@ -67,6 +68,15 @@ def capability(device: Device) -> Capability:
         return TOO_OLD
     say_once(f"{device} is not in the capability table, so it gets the portable Triton kernels.")
     return PORTABLE
+
+
+def capability_of_name(name: str) -> tuple[int, int] | None:
+    """For a device that is described and not there. "RTX 40" stands for its whole series."""
+    for (_, number), row in TABLE.items():
+        chips = re.sub(r"RTX \d\d\b", r"\g<0>[5-9]0", row.chips).replace(", ", "|")
+        if re.search(rf"\b({chips})\b", name, re.IGNORECASE):
+            return number
+    return None
 
 
 def choose_backend(device: Device, weight_format: str) -> Choice:

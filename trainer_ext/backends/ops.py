@@ -68,7 +68,9 @@ def dense(x: Tensor, projection: Projection, fp8_activations: bool = False) -> T
         from ..kernels import experts_triton
 
         with torch.accelerator.device_index(x.device.index):
-            y = experts_triton.dense(rows, projection, _launcher(x, projection.weight, 0, width, depth, fp8_activations))
+            y = experts_triton.dense(
+                rows, projection, _launcher(x, projection.weight, 0, width, depth, fp8_activations)
+            )
     else:
         y = experts_torch.projector(projection, fp8_activations)(rows, 0)
     return y.view(*x.shape[:-1], width)

@@ -68,7 +68,9 @@ class Checkpoint:
                 expert = int(re.findall(r"\.(\d+)\.", key)[-1])
                 found[name].append(Source(expert, by_pattern[pattern].source_patterns.index(pattern), key))
             elif self.dtype(key) in CODE_TYPES:
-                raise InputError(f"{key} is quantised in a layout that transformers rearranges, which is not supported.")
+                raise InputError(
+                    f"{key} is quantised in a layout that transformers rearranges, which is not supported."
+                )
             else:
                 tangled.add(name)
         ordered = {name: sorted(each, key=lambda s: (s.expert, s.part)) for name, each in found.items()}
@@ -77,7 +79,9 @@ class Checkpoint:
     def is_quantised(self, sources: list[Source]) -> bool:
         kinds = {self.dtype(source.key) in CODE_TYPES: source.key for source in sources}
         if len(kinds) > 1:
-            raise InputError(f"{kinds[True]} is quantised and {kinds[False]} is not. A layer's experts need one format.")
+            raise InputError(
+                f"{kinds[True]} is quantised and {kinds[False]} is not. A layer's experts need one format."
+            )
         for key in (source.key for source in sources if False in kinds):
             if self.dtype(key) not in FLOAT_TYPES or self._scale_key(key) in self.files:
                 raise InputError(f"{key} is stored as {self.dtype(key)}, which does not fit the checkpoint's scheme.")
@@ -135,7 +139,9 @@ class Checkpoint:
             format = "nvfp4" if self.dtype(scale_key) == "F8_E4M3" else "mxfp4"
             block = BLOCKS[format]
             if self.dtype(scale_key) not in ("F8_E4M3", "F8_E8M0", "U8"):
-                raise InputError(f"{scale_key} is stored as {self.dtype(scale_key)}, and 4-bit codes need 8-bit scales.")
+                raise InputError(
+                    f"{scale_key} is stored as {self.dtype(scale_key)}, and 4-bit codes need 8-bit scales."
+                )
             groups = columns // block[1]
             data = self._shaped(key, (*lead, rows, *((groups, 16) if key.endswith("_blocks") else (columns // 2,))))
             scale = self._shaped(scale_key, (*lead, rows, groups)).view(torch.uint8)
@@ -143,7 +149,9 @@ class Checkpoint:
             _finite(scale_key, largest.view(E4M3 if format == "nvfp4" else torch.float8_e8m0fnu).float())
             overall = self._global_scale(PACKED.sub("", key), lead) if format == "nvfp4" else None
         count = lead[0] if lead else 1
-        return Weight(data.view(torch.uint8).view(count, rows, -1), format, scale.view(count, *scale.shape[-2:]), overall, block)
+        return Weight(
+            data.view(torch.uint8).view(count, rows, -1), format, scale.view(count, *scale.shape[-2:]), overall, block
+        )
 
     def _global_scale(self, stem: str, lead: tuple[int, ...]) -> Tensor:
         """ModelOpt stores the factor, and compressed-tensors its reciprocal."""
@@ -158,7 +166,9 @@ class Checkpoint:
     def _shaped(self, key: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self.tensor(key)
         if tensor.shape != shape:
-            raise InputError(f"{key} has the shape {list(tensor.shape)}, and the model's config asks for {list(shape)}.")
+            raise InputError(
+                f"{key} has the shape {list(tensor.shape)}, and the model's config asks for {list(shape)}."
+            )
         return tensor
 
 

@@ -45,7 +45,9 @@ def load_model(
     if adapter is not None and isinstance(name_or_model, PeftModel):
         raise InputError("The model already has an adapter, so `adapter` cannot add one. Pass its base model.")
     saved = None if adapter is None else read_adapter(os.fspath(adapter))
-    model, resolved, dropout = load_base(name_or_model, peft_config, weight_format, fp8_activations, from_pretrained_kwargs)
+    model, resolved, dropout = load_base(
+        name_or_model, peft_config, weight_format, fp8_activations, from_pretrained_kwargs
+    )
     if resolved:
         model = get_peft_model(model, resolved)
     elif saved:

@@ -1,1 +1,2 @@
-def fuse_experts(model, config, tensors): return False
+def fuse_experts(model, config, tensors):
+    return False

@@ -30,6 +30,10 @@ class Source:
     def scheme(self) -> Scheme | None:
         return read_scheme(self.quantisation) if self.quantisation else None
 
+    def format(self, wanted: str) -> str:
+        """`wanted`, or for auto the checkpoint's own."""
+        return wanted if wanted != "auto" else self.scheme.format if self.scheme else "bf16"
+
     @property
     def architecture(self) -> Any:
         named = getattr(transformers, (self.config.architectures or [""])[0], None)
@@ -38,6 +42,7 @@ class Source:
     def skeleton(self) -> Any:
         """The model on the meta device."""
         config = copy.deepcopy(self.config)
+        config.dtype = config.dtype or (torch.bfloat16 if self.quantisation else None)
         with torch.device("meta"):
             if self.architecture is not AutoModelForCausalLM:
                 return self.architecture._from_config(config)

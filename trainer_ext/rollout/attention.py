@@ -34,7 +34,9 @@ class Layout:
         scale, window = options.get("scaling") or q.shape[-1] ** -0.5, options.get("sliding_window")
         layer, absorbed = self.layers[module.layer_idx], self.absorbed.get(module.layer_idx)
         q = absorbed.queries(module, q) if absorbed else q
-        mixed = ops.paged_attention(q.device)(q, k.to(q.dtype), v, pool, layer, rows, scale, window, options.get("s_aux"))
+        mixed = ops.paged_attention(q.device)(
+            q, k.to(q.dtype), v, pool, layer, rows, scale, window, options.get("s_aux")
+        )
         return absorbed.values(module, mixed) if absorbed else mixed
 
 
@@ -83,7 +85,9 @@ def _check_config(model: Any, config: Any) -> None:
         raise NeedsOwnAttention("it is spread over several devices")
 
 
-def forward(model: Any, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor], logits: bool = True) -> Tensor:
+def forward(
+    model: Any, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor], logits: bool = True
+) -> Tensor:
     """Logits [tokens, vocabulary], or only the last row of them."""
     extra = {"output_router_logits": False} if getattr(model.config, "output_router_logits", False) else {}
     # The class's forward: a trainer wraps the instance's in autocast.

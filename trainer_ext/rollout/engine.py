@@ -53,7 +53,9 @@ def roll_out(
         require_fp8_hardware(detect(base.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
     engine, route_type = _engines.setdefault(base, Engine()), _route_type(base) if record else None
     total = sum(row.limit for row in rows)
-    bar = tqdm(desc="Rollout", total=total, unit="token", delay=PROGRESS_AFTER_SECONDS, leave=False, disable=not progress)
+    bar = tqdm(
+        desc="Rollout", total=total, unit="token", delay=PROGRESS_AFTER_SECONDS, leave=False, disable=not progress
+    )
     with bar, rollout_mode(base, engine.adapter_copies):
         try:
             check_adapter_kind(model)
@@ -99,7 +101,9 @@ class Engine:
         self.decoder = Decoder(self.layout, pool, how, max(2048, 2 ** row_pages.bit_length()), graphed)
         self.baked = baked
 
-    def run(self, model: Any, rows: list[Row], route_type: torch.dtype | None, bar: tqdm, kept: KeptPages | None) -> None:
+    def run(
+        self, model: Any, rows: list[Row], route_type: torch.dtype | None, bar: tqdm, kept: KeptPages | None
+    ) -> None:
         decoder, scheduler, changed = self.decoder, self._schedule(model.device, rows, kept), True
         route_type = route_type if self.layout.route_shape else None
         try:
@@ -127,7 +131,9 @@ class Engine:
                 if old is not None:
                     memory[: len(old)] = old
                 return Scheduler(rows, pages, MOST_ROWS, earlier)
-            say_once("Keys and values do not fit in free memory from turn to turn, so each turn reads its prompts again.")
+            say_once(
+                "Keys and values do not fit in free memory from turn to turn, so each turn reads its prompts again."
+            )
             del old
         pages = self._pool_pages(device, rows)
         pool.allocate(pages + 1)

@@ -65,7 +65,9 @@ def read_sampling(options: dict[str, Any], vocabulary: int) -> Sampling:
     for name, value in options.items():
         unchanged = value is None or value == neutral.get(name, False if hasattr(GenerationConfig(), name) else None)
         if name not in HONOURED | WITHOUT_EFFECT and not unchanged:
-            raise InputError(f"The generation option `{name}` is not supported. These are: {', '.join(sorted(HONOURED))}.")
+            raise InputError(
+                f"The generation option `{name}` is not supported. These are: {', '.join(sorted(HONOURED))}."
+            )
     for name in ("max_new_tokens", "max_length"):
         _number(options, name, 1, low=1)
     common = {

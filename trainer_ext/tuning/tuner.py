@@ -53,7 +53,13 @@ class Table:
     @property
     def conditions(self) -> dict[str, Any]:
         software = {name: version for name, version in versions().items() if name in ("triton", "torch")}
-        return {"device": self.chip.name, **software, "rank": RANK, "hidden": self.layer.hidden, "top_k": self.layer.top_k}
+        return {
+            "device": self.chip.name,
+            **software,
+            "rank": RANK,
+            "hidden": self.layer.hidden,
+            "top_k": self.layer.top_k,
+        }
 
     def missing(self) -> Iterator[tuple[str, int, float, list[Tile]]]:
         """Step, tokens, rows per expert and candidates, for each entry still to measure."""
@@ -62,7 +68,12 @@ class Table:
             done = {entry["rows_per_expert"] for entry in self.entries.get(step, ())}
             for tokens in sizes:
                 if (load := tokens * self.layer.top_k / (shape.experts or 1)) not in done:
-                    yield step, tokens, load, candidates(step, load, shape, self.chip, 4 if shape.format == "fp32" else 2)
+                    yield (
+                        step,
+                        tokens,
+                        load,
+                        candidates(step, load, shape, self.chip, 4 if shape.format == "fp32" else 2),
+                    )
 
     def gain(self) -> float:
         """The geometric mean of the heuristic's time over the table's."""
@@ -83,7 +94,9 @@ def tune(tables: list[Table], device: torch.device) -> None:
             times = {tile: _time(bench, tile) for tile in tiles}
             best = min(tiles, key=lambda tile: times[tile] * (1 - NOISE * (tile == tiles[0])))
             if math.isinf(times[tiles[0]]):
-                raise RuntimeError(f"The default tile {tiles[0]} fails in step {step} of {table.layer}. Please report it.")
+                raise RuntimeError(
+                    f"The default tile {tiles[0]} fails in step {step} of {table.layer}. Please report it."
+                )
             table.entries.setdefault(step, []).append(table_entry(load, best, times[best], times[tiles[0]]))
             write_table(table.path, table.conditions, table.entries)
 
@@ -108,9 +121,13 @@ def _compile_in_parallel(tables: list[Table], device: torch.device) -> None:
     for table in tables:
         layer, shape = table.layer, table.layer.shape
         # Triton builds one kernel for all sizes that are multiples of 16, so a small stand-in compiles the same one.
-        small = replace(shape, experts=_stand_in(shape.experts, 16), width=_stand_in(shape.width), depth=_stand_in(shape.depth))
+        small = replace(
+            shape, experts=_stand_in(shape.experts, 16), width=_stand_in(shape.width), depth=_stand_in(shape.depth)
+        )
         small_layer = replace(layer, shape=small, hidden=_stand_in(layer.hidden), top_k=1)
-        jobs |= {(small_layer, step, table.chip, device, tile): None for step, *_, tiles in table.missing() for tile in tiles}
+        jobs |= {
+            (small_layer, step, table.chip, device, tile): None for step, *_, tiles in table.missing() for tile in tiles
+        }
     room = min(free_memory(device), psutil.virtual_memory().available) // WORKER_BYTES
     workers = min(len(jobs), room, psutil.cpu_count() or 1, 16)
     if workers > 1:

@@ -54,7 +54,9 @@ class Workbench:
         experts, top_k = self.layer.shape.experts, self.layer.top_k
         self.x = self._random(tokens * (1 if self.step.gather else top_k), self.depth).mul_(self.depth**0.5)
         calls = 2 if tokens > 1024 else max(len(self.projections), 8 if tokens <= 8 else 2)
-        routes = [torch.rand(tokens, experts, device=self.device).topk(top_k).indices for _ in range(calls * bool(experts))]
+        routes = [
+            torch.rand(tokens, experts, device=self.device).topk(top_k).indices for _ in range(calls * bool(experts))
+        ]
         self.pairs: list[Pairs | None] = [sort_pairs(ids, experts) for ids in routes] or [None] * calls  # type: ignore[list-item]
         self.expected: tuple[Tensor, Tensor] | None = None
 

@@ -1,0 +1,26 @@
+"""`trainer-ext tune`"""
+
+from argparse import Namespace
+
+from ..backends.capabilities import chip, choose_backend
+from ..backends.device import default_device, detect, user_tables
+from ..loading.source import read_source
+from ..messages import InputError
+from ..tuning.shapes import layers_of
+
+
+def run(options: Namespace) -> None:
+    device, source = default_device(), read_source(options.model)
+    format = source.format(options.weight_format)
+    if (choice := choose_backend(detect(device), format)).backend != "triton":
+        raise InputError(f"There is nothing to tune on {detect(device)}: {choice.reason}.")
+    from ..tuning.tuner import Table, tune
+
+    try:
+        user_tables().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The tables' folder cannot be made: {error}. TRAINER_EXT_TABLES names another.") from error
+    tables = [Table.open(each, chip(detect(device)), user_tables()) for each in layers_of(source.skeleton(), format)]
+    tune(tables, device)
+    for table in tables:
+        print(f"{table.path}: {table.gain():.2f}x the heuristic's speed (the geometric mean over steps and sizes)")

@@ -1,0 +1,55 @@
+"""The memory that a LoRA run needs on each GPU, worked out from the model's skeleton."""
+
+from typing import Any
+
+from peft import LoraConfig
+
+from ..kernels.tiles import WEIGHT_BYTES
+from ..layers.experts import experts_modules
+from ..messages import InputError
+from .quantise import Slot, kernel_weights
+from .targets import resolve_targets
+
+MICRO_BATCH_TOKENS = 6144
+CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the allocator's slack.
+
+
+def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int, ranks: int) -> dict[str, float]:
+    """Bytes by use, for the default LoRA targets, Adam and activation checkpointing. `ranks` share the experts.
+
+    The cache is counted as if no prompt were shared, and as if it were still there during the update.
+    """
+    config, itemsize = model.config.get_text_config(), model.dtype.itemsize
+    stacks = {name: module.down_proj.shape[0] for name, module in experts_modules(model)}
+    for count in stacks.values():
+        if count % ranks:
+            raise InputError(f"{ranks} ranks do not divide the model's {count} experts.")
+    lora: Any = resolve_targets(LoraConfig(r=rank), model)[0]
+    targets = (*(f".{t}.weight" for t in lora.target_modules), *(f".{t}" for t in lora.target_parameters or ()))
+    quantised, weights, adapted = set(kernel_weights(model)) if format != "bf16" else set(), 0.0, 0.0
+    for name, parameter in model.named_parameters():
+        share = 1 / ranks if name.rpartition(".")[0] in stacks else 1
+        weights += share * parameter.numel() * (WEIGHT_BYTES[format] if name in quantised else itemsize)
+        if f".{name}".endswith(targets):
+            count, height, width = Slot.of(model, name).stack_shape
+            adapted += share * count * rank * (height + width)
+    # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
+    copies = config.num_hidden_layers + 6 * (getattr(config, "num_experts_per_tok", None) or 4)
+    activations = max(MICRO_BATCH_TOKENS, tokens) * config.hidden_size * itemsize * copies
+    return {
+        "weights": weights,
+        "adapters": adapted * (4 + itemsize),
+        "optimizer": adapted * 4 * 3,
+        "kv_cache": rows * tokens * _cached_values(config) * itemsize,
+        "work_space": activations + CONTEXT_BYTES,
+    }
+
+
+def _cached_values(config: Any) -> int:
+    """For one token."""
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    layers = sum(kind in ("full_attention", "sliding_attention") for kind in kinds)
+    if config.model_type == "deepseek_v3":
+        return layers * (config.kv_lora_rank + config.qk_rope_head_dim)
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return layers * 2 * heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
