@@ -172,13 +172,13 @@ def _round_to_fp8(x, codes, scales, rows, width, BLOCK: tl.constexpr):
     values = tl.load(x + at, mask, other=0.0).to(tl.float32)
     scale = tl.div_rn(tl.max(tl.abs(values), 1), 448.0)
     scale = tl.where(scale > 0, scale, 1.0)
-    tl.store(codes + at, tl.div_rn(values, scale[:, None]).to(tl.float8e4nv).to(tl.uint8, bitcast=True), mask)
+    tl.store(codes + at, tl.div_rn(values, scale[:, None]).to(tl.float8e4nv), mask)
     tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < rows)
 
 
 def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """E4M3 codes [rows, in] and fp32 scales [rows, in / 128] for a contiguous `x`."""
     (rows, width), groups = x.shape, triton.cdiv(x.shape[1], 128)
-    codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(rows, groups, dtype=torch.float32)
+    codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(rows, groups, dtype=torch.float32)
     _round_to_fp8[triton.cdiv(rows, 16), groups](x, codes, scales, rows, width, BLOCK=16)
     return codes, scales

@@ -22,6 +22,8 @@ def _product(x: Tensor, weight: Weight, expert: int, fp8_activations: bool) -> T
     """Left in fp32 where it was computed so: rounding before the adapter is added would erase a small one."""
     if fp8_activations and weight.format == "fp8":
         return linear(round_activations(x), decode(weight, expert))
+    if x.is_cuda and x.itemsize == 2:
+        return torch.mm(x, _matrix(weight, expert, x).T, out_dtype=torch.float32)
     if weight.format == "plain" and len(x) <= FEW_ROWS and weight.data.stride(2) == 1:
         return linear(x, weight.data[expert])
     matrix = _matrix(weight, expert, x)
@@ -33,12 +35,12 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, expert: int, fp8_activations: bool) -> Tensor:
-        ctx.weight, ctx.expert = weight, expert
+        ctx.weight, ctx.expert, ctx.dtype = weight, expert, x.dtype
         return _product(x, weight, expert, fp8_activations)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        matrix = _matrix(ctx.weight, ctx.expert, grad)
+        matrix = _matrix(ctx.weight, ctx.expert, grad.new_empty(0, dtype=ctx.dtype))
         return (grad.to(matrix.dtype) @ matrix).to(grad.dtype), None, None, None
 
 
@@ -60,7 +62,7 @@ def projector(projection: Projection, fp8_activations: bool = False) -> Callable
         if bias is not None:
             y = y + bias[expert]
         if lora:
-            dtype = torch.promote_types(lora.a.dtype, torch.float32) if x.is_cpu else x.dtype
+            dtype = torch.promote_types(lora.a.dtype, torch.float32)
             low = linear(x.to(dtype), a[expert].to(dtype))
             y = torch.addmm(y.to(dtype), low, b[expert].to(dtype), alpha=lora.scale)
         return y.to(x.dtype)

@@ -1,6 +1,6 @@
 """The one matmul behind every projection: grouped by expert or dense, in any format, with LoRA inside."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from .activation_triton import activate
 from .codes_triton import fp4_product, fp8_scales, load_tile, round_to_fp8
 from .operands import Activation, Projection, Weight
 from .pairs_triton import Pairs
-from .tiles import FUSED_RANK, Tile, rank_block
+from .tiles import Tile, fuses_lora, rank_block, rank_tile
 
 GROUP_M = tl.constexpr(8)
 
@@ -104,12 +104,12 @@ def _matmul(
     for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
         k = start + tl.arange(0, BLOCK_K)
         x_at, k_mask = source[:, None] * K + k[None, :], k < K
-        if x_codes is None or a is not None:
+        if x_codes is None:
             x_tile = tl.load(x + x_at, k_mask[None, :], other=0.0)
         if x_codes is not None:
-            left = tl.load(x_codes + x_at, k_mask[None, :], other=0).to(tl.float8e4nv, bitcast=True)
-            right = tl.load(data + n[None, :] * stride_row + k[:, None], n_mask[None, :] & k_mask[:, None], other=0)
-            partial = _product(left, right.to(tl.float8e4nv, bitcast=True), tl.zeros_like(total), SWAP)
+            left = tl.load(x_codes + x_at, k_mask[None, :], other=0.0)
+            right = tl.load(data + n[None, :] * stride_row + k[:, None], n_mask[None, :] & k_mask[:, None], other=0.0)
+            partial = _product(left, right, tl.zeros_like(total), SWAP)
             by_row = tl.load(x_scales + source * tl.cdiv(K, 128) + start // 128)
             by_column = fp8_scales(scale, n, n_mask, start, part_rows, stride_scale, SCALE_ROWS, SCALE_COLUMNS)
             if SWAP:
@@ -147,6 +147,7 @@ def _matmul(
             b_tile = tl.load(b + r[:, None] * N + n[None, :], (r < rank)[:, None] & n_mask[None, :], other=0.0)
             total = _product(low_tile, b_tile, total, SWAP)
         else:
+            tl.assume(rank > 0)
             for start in tl.range(0, rank, BLOCK_R, num_stages=1):
                 at = start + r
                 low_tile = tl.load(low + row[:, None] * rank + at[None, :], (at < rank)[None, :], other=0.0)
@@ -238,16 +239,17 @@ def matmul(
 
     a, b, lora_scale = lora or (None, None, 0.0)
     rank, low = 0 if a is None else a.shape[1], None
-    if a is not None and rank > FUSED_RANK:
-        # Every column tile would repeat x @ a.T, so a large rank gets a pass of its own.
-        small = Tile(min(tile.m, 64), 64, 32, 4, 2)
+    if a is not None and not fuses_lora(tile, weight.format, rank):
+        small = rank_tile(tile, rank, x.itemsize)
         low = matmul(x, Projection(Weight(a)), pairs, Step(gather=step.gather), small, out_scale=lora_scale).out
         a = None
     elif a is not None and keep:
         low = x.new_empty(rows, rank)
 
-    x_codes, x_scales = round_to_fp8(x) if fp8_activations else (None, None)
-    data = weight.data.view(torch.int32) if weight.format.endswith("fp4") else weight.data
+    data, x_codes, x_scales = weight.data.view(torch.int32) if "fp4" in weight.format else weight.data, None, None
+    if fp8_activations:
+        # Under their own type, codes go from shared memory to the tensor core with no stop in registers.
+        data, (x_codes, x_scales) = data.view(torch.float8_e4m3fn), round_to_fp8(x)
     parts = 2 if activation.kind == "swiglu" else weight.parts
     scale_strides = (0, 0) if weight.scale is None else weight.scale.stride()[:2]
     # A scale that spans a whole row or part needs no kernel of its own for each width.
@@ -255,6 +257,10 @@ def matmul(
         2**20 if size >= whole else size
         for size, whole in zip(weight.block, (weight.shape[1] // weight.parts, weight.shape[2]), strict=True)
     ) if weight.format == "fp8" else weight.block  # fmt: skip
+    if weight.format == "fp8":
+        # A tile that crossed scale blocks along a stored row would load a scale for every code.
+        most = max(32, scale_columns & -scale_columns)
+        tile = replace(tile, n=min(tile.n, most)) if step.transposed else replace(tile, k=min(tile.k, most))
     planes = weight.format.endswith("fp4") and native_fp8 and x.dtype == torch.bfloat16 and tile.swap and tile.k >= 64
     m_tiles = triton.cdiv(rows, tile.m) if pairs is None else min(rows, rows // tile.m + experts)
     order, offsets, top_k = pairs or (None, None, 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 logger = logging.getLogger(__name__)
 
-FUSED_RANK = 32  # Up to this rank, x @ a.T is accumulated in the weight's own loop.
+FUSED_RANK = 32
 WEIGHT_BYTES = {"bf16": 2.0, "fp32": 4.0, "fp8": 1.0, "nvfp4": 9 / 16, "mxfp4": 17 / 32, "fp8_a8": 1.0}
 
 
@@ -49,6 +49,21 @@ def rank_block(rank: int) -> int:
     return 16 if rank <= 16 else FUSED_RANK
 
 
+def fuses_lora(tile: Tile, format: str, rank: int) -> bool:
+    """Whether x @ a.T is accumulated in the weight's own loop. Otherwise it gets a pass of its own.
+
+    Every column tile repeats it, which only pays while the kernel waits for unquantised weights anyway. From 64
+    rows it is also unsafe: Triton 3.6 leaves the product in flight while the next load overwrites its operand.
+    """
+    return rank <= FUSED_RANK and tile.m < 64 and format in ("plain", "bf16", "fp32")
+
+
+def rank_tile(tile: Tile, rank: int, itemsize: int) -> Tile:
+    """For that pass. Few programs run it, so each keeps as much in flight as the smallest shared memory holds."""
+    m, n = min(tile.m, 64), 64 if rank > FUSED_RANK else rank_block(rank)
+    return Tile(m, n, 1 << (20480 // ((m + n) * itemsize)).bit_length() - 1, 4, 3)
+
+
 def heuristic(step: str, rows_per_expert: float, shape: Shape) -> Tile:
     """Skinny, deep tiles while reading weights is the limit, and wide ones once tensor cores are."""
     if shape.format == "fp32":
@@ -58,12 +73,14 @@ def heuristic(step: str, rows_per_expert: float, shape: Shape) -> Tile:
         # One matrix has to fill the chip alone.
         return Tile(16 if shape.width <= 2048 else 32, 64, 128, 4, 4, True)
     if rows_per_expert <= 32:
-        return Tile(16 if rows_per_expert <= 8 else 32, 64, 128, 4, 4, True)
+        return Tile(16 if rows_per_expert <= 8 else 32, 128 if quantised else 64, 128, 4, 4 - quantised, True)
+    if step.endswith("_a8"):
+        return Tile(64, 128, 128, 4, 3)
+    if shape.format == "fp8" and step.endswith("_grad"):
+        return Tile(128, 128, 64, 8, 3)
     if rows_per_expert <= 96:
-        return Tile(64, 128, 128 if step.endswith("_a8") else 64, 4, 3, quantised)
-    if quantised:
-        return Tile(128, 128, 128 if step.endswith("_a8") else 64, 8, 3, True)
-    return Tile(128, 256, 64, 8, 3)
+        return Tile(64, 128, 64, 4, 3, quantised)
+    return Tile(128, 256, 64, 8, 3, "fp4" in shape.format)
 
 
 def stored_as(step: str, shape: Shape) -> str:
@@ -75,10 +92,10 @@ def shared_memory(tile: Tile, format: str, rank: int, itemsize: int) -> int:
     """An upper bound on the kernel's shared memory, which a test checks against the compiler for each target."""
     lora = rank_block(rank) if rank else 0
     weight_bytes = min(WEIGHT_BYTES[format], itemsize)
-    stage = (tile.m + lora) * tile.k * itemsize + tile.n * tile.k * weight_bytes
+    stage = (tile.m + lora * fuses_lora(tile, format, rank)) * tile.k * itemsize + tile.n * tile.k * weight_bytes
     decoded = 0
     if format == "fp8_a8":
-        stage += 4 * (tile.m + tile.n) + tile.m * tile.k * (1 if lora else 1 - itemsize)
+        stage += 4 * (tile.m + tile.n) - tile.m * tile.k * (itemsize - 1)
     elif weight_bytes < itemsize:
         stage += 4 * (tile.m + tile.n + tile.k)
         decoded = tile.n * tile.k * itemsize + tile.n * tile.k // 2

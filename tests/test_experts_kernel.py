@@ -158,7 +158,7 @@ def test_fp8_activations_match_the_twin(tokens):
 
     layer = Layer.random(tokens, experts=3, hidden=384, width=192, format="fp8", dtype=HALF)
     codes, scales = round_to_fp8(layer.x)
-    rounded = codes.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(128, 1)
+    rounded = codes.float() * scales.repeat_interleave(128, 1)
     assert error(rounded, round_activations(layer.x)) < 5e-3
     # A bf16 ulp in the hidden rows moves some of them to the next FP8 code.
     layer.check(layer.triton(fp8_activations=True), layer.twin(fp8_activations=True), tolerance=3e-2)
@@ -172,6 +172,19 @@ def test_a_real_shape_is_right_and_repeats_exactly(format, tokens):
     layer.check(layer.triton(), layer.twin())
     first, second = layer.results(layer.triton()), layer.results(layer.triton())
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["plain", "nvfp4"])
+def test_no_load_overwrites_a_tile_that_the_adapter_still_reads(format):
+    side, x = projection(1, 512, 2048, 16, HALF, format), torch.randn(16384, 2048, device=DEVICE).to(HALF)
+    run = launcher(Shape(0, 512, 2048, format.replace("plain", "bf16")), HALF, Tile(64, 64, 128, 4, 3, True))
+    from trainer_ext.kernels.experts_triton import dense
+
+    with torch.no_grad():
+        wanted = x.float() @ (decode(side.weight, 0).T + side.lora.scale * side.lora.a[0].T @ side.lora.b[0])
+        for _ in range(20):
+            assert ((dense(x, side, run) - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < TOLERANCE[HALF]
 
 
 @pytest.mark.gpu

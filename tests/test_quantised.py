@@ -107,7 +107,7 @@ def edit_config(folder, **changes):
 def assert_trains_like(folder, reference, config=None):
     config = config or lora(target_modules=["o_proj"])
     _, stock = pair(reference, config)
-    ours = load_model(folder, config)
+    ours = load_model(folder, config, use_kernels=False)
     ours.load_state_dict(adapter_weights(stock), strict=False)
     check_logits_and_gradients(ours, stock)
     (prompt,) = token_lists(9)

@@ -66,13 +66,15 @@ class Workbench:
         return matmul(self.x, projection, self.pairs[call], self.step, tile, **options).out  # type: ignore[arg-type]
 
     def is_right(self, tile: Tile) -> bool:
-        """Every row is written and finite, and the rows of the first, middle and last expert equal PyTorch's."""
+        """Every row is written, finite and the same in a second run, and three experts' rows equal PyTorch's."""
         rows, wanted = self.expected = self.expected or self._reference()
         out = self.run(tile)
         errors = (out[rows].float() - wanted).norm(dim=1) / wanted.norm(dim=1)
-        right = bool(out.isfinite().all() & (errors < TOLERANCE * (1 + self.rounded)).all())
+        again = self.run(tile)
+        right = bool((out.isfinite() & (out == again)).all() & (errors < TOLERANCE * (1 + self.rounded)).all())
         # The next candidate may get this memory, and must not pass on what is left in it.
         out.fill_(torch.nan)
+        again.fill_(torch.nan)
         return right
 
     def _reference(self) -> tuple[Tensor, Tensor]:
