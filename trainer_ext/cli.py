@@ -6,12 +6,12 @@ import sys
 import traceback
 from importlib import import_module
 
-from .messages import InputError, RewardError, logger
+from .messages import InputError, RewardError, logger, printable
 
 FORMATS = ("auto", "bf16", "fp8", "nvfp4", "mxfp4")
 KEYS = """Every key of a recipe is also a flag, which overrides the file: --learning_rate 1e-5. The keys are those of
 `trl {0}`, and: weight_format, fp8_activations, kv_cache_dtype, routing_replay, expert_parallel, num_processes,
-eval_dataset_name, prompt_column, answer_column, prompt_as_chat and system_prompt."""
+eval_dataset_name, prompt_column, answer_column, prompt_as_chat, system_prompt and tools."""
 
 
 def _positive(text: str) -> int:
@@ -79,7 +79,7 @@ def main(argv: list[str] | None = None) -> int:
     except (InputError, RewardError) as error:
         if isinstance(error, RewardError):
             traceback.print_exception(error.__cause__)
-        print(f"trainer-ext: error: {error}", file=sys.stderr)
+        print(f"trainer-ext: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

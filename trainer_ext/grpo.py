@@ -9,11 +9,11 @@ from torch import Tensor
 
 from .configs import GRPOConfig
 from .loading.model import adopt
-from .messages import InputError, say_once
+from .messages import InputError, printable, say_once
 from .rollout.engine import KeptPages, roll_out
-from .rollout.generation import checked_prompts, read_sampling, row_limit, set_options, vocabulary_size
+from .rollout.generation import checked_prompts, context_of, read_sampling, row_limit, set_options, vocabulary_size
 from .training.base import TrainerBase, bound, default_output_dir
-from .training.checks import GRPO_CHOICES, check_arguments, check_columns
+from .training.checks import GRPO_CHOICES, check_arguments, check_columns, without_long_prompts
 from .training.mismatch import log_mismatch
 from .training.regroup import regrouped
 from .training.rewards import guarded
@@ -44,12 +44,19 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
                 "TRL's default importance correction, sequence_mask, would discard long completions, so token_truncate"
                 " is used. To keep it, set vllm_importance_sampling_mode in trainer_ext.GRPOConfig."
             )
+        self.train_dataset = self._without_long_prompts(self.train_dataset, "training")
+        self.eval_dataset = self._without_long_prompts(self.eval_dataset, "evaluation")
         self._packs: bool | None = None
         self._turns = Turns((), 0)
         self._evaluated = 0
         # While TRL works on a batch: its rows' routes, and the log-probs to compare with if the policy is unchanged.
         self._routes: list[Tensor] | None = None
         self._sampled: Any = None
+
+    def _without_long_prompts(self, dataset: Any, what: str) -> Any:
+        if isinstance(dataset, dict):
+            return {name: self._without_long_prompts(part, what) for name, part in dataset.items()}
+        return without_long_prompts(dataset, what, context_of(self.model), lambda p: self._tokenize_prompts([p])[0][0])
 
     def _generate(self, prompts: list[Any]) -> Any:
         mode = "train" if self.model.training else "eval"
@@ -177,6 +184,14 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         entropies = torch.cat([part.entropies for part in parts]) if compute_entropy else None
         balance = torch.stack([part.balance_loss for part in parts]).mean() if compute_aux_loss else None  # type: ignore[misc]
         return logprobs, entropies, balance
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        if self.log_completions:
+            # TRL's table would hand a completion's escape codes to the terminal.
+            for column in (self._logs["prompt"], self._logs["completion"], *self._logs["extra"].values()):
+                for index in range(len(column)):
+                    column[index] = printable(column[index])
+        super().log(*args, **kwargs)
 
     def _passing_state(self) -> dict[str, Any]:
         return {**super()._passing_state(), "step": self._step, "batches": self._buffered_inputs}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from packaging.version import Version
 from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.lora.layer import ParamWrapper
@@ -50,6 +51,8 @@ def attach_adapter(model: Any, saved: SavedAdapter) -> Any:
         model = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"The adapter {saved.name} does not fit this model: {error}") from error
+    if next(model.parameters()).is_meta:
+        _give_memory(model)
     if isinstance(config, LoraConfig):
         _turn_old_layout(model, saved, {} if fused_here else tensors)
         config.peft_version = config._get_peft_version()
@@ -57,13 +60,21 @@ def attach_adapter(model: Any, saved: SavedAdapter) -> Any:
         result = set_peft_model_state_dict(model, tensors)
     except RuntimeError as error:
         raise InputError(f"The adapter {saved.name} does not fit this model: {str(error)[:500]}") from error
-    missing = [key for key in result.missing_keys if ".lora_" in key]
+    missing = [key for key in result.missing_keys if ".lora_" in key or ".modules_to_save." in key]
     if missing or result.unexpected_keys:
         problem = f"it lacks {missing[0]}" if missing else f"the model has no place for {result.unexpected_keys[0]}"
         raise InputError(f"The adapter {saved.name} does not fit this model: {problem}.")
     if dropout:
         set_dense_dropout(model, "default", dropout)
     return model
+
+
+def _give_memory(model: Any) -> None:
+    """On a skeleton, the adapter alone gets values."""
+    for module in model.modules():
+        for name, empty in module.named_parameters(recurse=False):
+            if empty.requires_grad and empty.is_meta:
+                setattr(module, name, torch.nn.Parameter(torch.full(empty.shape, torch.nan)))
 
 
 def _turn_old_layout(model: Any, saved: SavedAdapter, tensors: dict[str, Tensor]) -> None:

@@ -97,16 +97,11 @@ class Checkpoint:
         return torch.stack([self._shaped(s.key, (rows // slot.parts, columns)) for s in sources]).view(count, rows, -1)
 
     def codes(self, name: str, slot: Slot, sources: list[Source], scheme: Scheme, device: torch.device) -> Weight:
-        count, rows, columns = slot.stack_shape
+        count, rows, _ = slot.stack_shape
         if sources[0].expert is None:
-            key = sources[0].key
-            if slot.transposed and not key.endswith("_blocks"):
-                raise InputError(f"{key} is quantised with its inputs first, which is not supported.")
-            lead = (count,) if len(slot.shape) == 3 else ()
-            whole = joined([self._matrices(key, lead, rows, columns, scheme)], count, device)
-            return _in_parts(key, whole, slot.parts)
+            return _in_parts(sources[0].key, joined([self.piece(slot, sources[0], scheme)], count, device), slot.parts)
         _require_every_expert(name, slot, sources)
-        pieces = [self._matrices(source.key, (), rows // slot.parts, columns, scheme) for source in sources]
+        pieces = [self.piece(slot, source, scheme) for source in sources]
         if len({(piece.format, piece.block) for piece in pieces}) > 1:
             raise InputError(f"The experts of {name} are stored in different formats.")
         stack = joined(pieces, len(pieces), device)
@@ -115,6 +110,15 @@ class Checkpoint:
             stack, data=stack.data.view(count, rows, -1), scale=stack.scale.view(count, -1, stack.scale.shape[2]),
             part_scale=None if stack.part_scale is None else stack.part_scale.view(count, -1), parts=slot.parts,
         )  # fmt: skip
+
+    def piece(self, slot: Slot, source: Source, scheme: Scheme) -> Weight:
+        """One quantised tensor: a whole parameter, or one expert's part of it."""
+        count, rows, columns = slot.stack_shape
+        if source.expert is not None:
+            return self._matrices(source.key, (), rows // slot.parts, columns, scheme)
+        if slot.transposed and not source.key.endswith("_blocks"):
+            raise InputError(f"{source.key} is quantised with its inputs first, which is not supported.")
+        return self._matrices(source.key, (count,) if len(slot.shape) == 3 else (), rows, columns, scheme)
 
     def _scale_key(self, key: str) -> str:
         stem = PACKED.sub("", key)

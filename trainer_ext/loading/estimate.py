@@ -17,7 +17,7 @@ CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the
 def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int, ranks: int) -> dict[str, float]:
     """Bytes by use, for the default LoRA targets, Adam and activation checkpointing. `ranks` share the experts.
 
-    The cache is counted as if no prompt were shared, and as if it were still there during the update.
+    The cache is counted as if no prompt were shared. It is gone before the update, whose work space reuses it.
     """
     config, itemsize = model.config.get_text_config(), model.dtype.itemsize
     stacks = {name: module.down_proj.shape[0] for name, module in experts_modules(model)}
@@ -36,12 +36,13 @@ def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int, 
     # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
     copies = config.num_hidden_layers + 6 * (getattr(config, "num_experts_per_tok", None) or 4)
     activations = max(MICRO_BATCH_TOKENS, tokens) * config.hidden_size * itemsize * copies
+    cache = rows * tokens * _cached_values(config) * itemsize
     return {
         "weights": weights,
         "adapters": adapted * (4 + itemsize),
         "optimizer": adapted * 4 * 3,
-        "kv_cache": rows * tokens * _cached_values(config) * itemsize,
-        "work_space": activations + CONTEXT_BYTES,
+        "kv_cache": cache,
+        "work_space": max(0, activations - cache) + CONTEXT_BYTES,
     }
 
 

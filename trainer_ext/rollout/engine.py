@@ -156,7 +156,7 @@ class Engine:
             row.tokens += new[:count]
             row.logprobs += scores[:count]
             bar.update(count)
-            if row.tokens[-1] in stops or len(row.tokens) == row.limit:
+            if row.tokens[-1] in stops or len(row.tokens) == row.limit or (row.ended and row.ended(row.tokens)):
                 bar.total -= row.limit - len(row.tokens)
                 scheduler.finish(each)
         return len(scheduler.running) < len(running)

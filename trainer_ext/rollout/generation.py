@@ -109,7 +109,7 @@ def vocabulary_size(model: Any) -> int:
     return model.get_input_embeddings().weight.shape[0]
 
 
-def _context(model: Any) -> int | None:
+def context_of(model: Any) -> int | None:
     config = model.config.get_text_config()
     context, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
     # Rotary scaling that a user switches on stretches the context, and leaves the config's own figure behind.
@@ -118,7 +118,7 @@ def _context(model: Any) -> int | None:
 
 
 def checked_prompts(model: Any, prompt_ids: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    vocabulary, context, prompts = vocabulary_size(model), _context(model), []
+    vocabulary, context, prompts = vocabulary_size(model), context_of(model), []
     for index, ids in enumerate(prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids):
         try:
             prompt = tuple(map(operator.index, ids))
@@ -136,7 +136,7 @@ def checked_prompts(model: Any, prompt_ids: Sequence[Sequence[int]]) -> list[tup
 
 
 def row_limit(model: Any, prompt: tuple[int, ...], options: dict[str, Any]) -> int:
-    limit, context = options.get("max_new_tokens"), _context(model)
+    limit, context = options.get("max_new_tokens"), context_of(model)
     if limit is None:
         limit = 20 if options.get("max_length") is None else options["max_length"] - len(prompt)
     if limit < 1:

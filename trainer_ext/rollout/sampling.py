@@ -1,6 +1,7 @@
 """What to generate, and how one token is chosen from the logits."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -19,7 +20,8 @@ class Row:
     """One completion to write, of at most `limit` tokens.
 
     `routes` are pieces of [tokens, layers, K] that, joined, give the experts of each token that went through
-    the model. Pieces that are there at the start are replayed on the prompt.
+    the model. Pieces that are there at the start are replayed on the prompt. `ended` is asked, every few tokens,
+    whether they are enough.
     """
 
     prompt: tuple[int, ...]
@@ -28,6 +30,7 @@ class Row:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     routes: list[Tensor] = field(default_factory=list)
+    ended: Callable[[list[int]], bool] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Refuse, by name and before any weight loads, what a trainer cannot honour."""
 
+from collections.abc import Callable
 from typing import Any
 
 from datasets import Dataset
 
 from ..backends.capabilities import require_fp8_hardware
 from ..backends.device import detect, sharded_launch
-from ..messages import InputError
+from ..messages import InputError, logger
 
 OUR_ENGINE = "rollouts run on this library's own engine"
 NOT_HONOURED = {
@@ -42,6 +43,22 @@ def check_arguments(args: Any, choices: dict[str, tuple[str, ...]]) -> None:
             raise InputError(f"`{name}` must be one of {', '.join(allowed)}, not {getattr(args, name)!r}.")
     if getattr(args, "kv_cache_dtype", None) == "fp8":
         require_fp8_hardware(detect(args.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
+
+
+def without_long_prompts(dataset: Any, what: str, context: int | None, tokenize: Callable[[Any], list[int]]) -> Any:
+    """Leave out, and count, the rows whose prompt fills the model's context: one would stop the run midway."""
+    if not (context and isinstance(dataset, Dataset) and "prompt" in dataset.column_names):
+        return dataset
+    # A token takes at least a byte, so only these can be too long. Half is left for the chat template.
+    suspects = ((i, prompt) for i, prompt in enumerate(dataset["prompt"]) if 2 * len(str(prompt).encode()) >= context)
+    long = {index for index, prompt in suspects if len(tokenize(prompt)) >= context}
+    if not long:
+        return dataset
+    if len(long) == len(dataset):
+        raise InputError(f"Every {what} prompt fills the model's context of {context} tokens.")
+    message = "%d of %d %s prompts fill the model's context of %d tokens, and are left out. The first is row %d."
+    logger.warning(message, len(long), len(dataset), what, context, min(long) + 1)
+    return dataset.select([index for index in range(len(dataset)) if index not in long])
 
 
 def check_columns(dataset: Any, what: str, *any_of: set[str]) -> None:

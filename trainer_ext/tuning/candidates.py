@@ -29,7 +29,9 @@ def steps(shape: Shape, chip: Chip) -> dict[str, tuple[int, ...]]:
 def candidates(step: str, load: float, shape: Shape, chip: Chip, itemsize: int) -> list[Tile]:
     """For `load` rows per expert. The first is the heuristic's."""
     if shape.experts:
-        fitting = [tile for tile in POOL if min(load, 128 if shape.format == "bf16" else 64) <= tile.m <= max(16, 4 * load)]
+        fitting = [
+            tile for tile in POOL if min(load, 128 if shape.format == "bf16" else 64) <= tile.m <= max(16, 4 * load)
+        ]
     else:
         fitting = [tile for tile in POOL + NARROW if min(load / 16, 64) <= tile.m <= max(16, load / 2)]
     if shape.format == "fp32":

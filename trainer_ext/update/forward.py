@@ -13,7 +13,7 @@ from ..messages import say_once
 from ..rollout.attention import probe
 from ..rollout.engine import check_adapter_kind
 from . import layout
-from .head import Scaling, token_logprobs
+from .head import Scaling, most_likely, token_logprobs
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Scored:
     """Log-probs and entropies are [rows, completion], zero at padding.
 
     `flips` is the share of the rollout's (token, layer) choices where the router now prefers other experts.
-    `load` is the busiest expert's tokens over the mean, averaged over the layers.
+    `load` is the busiest expert's tokens over the mean, averaged over the layers. `greedy` tells, for each
+    row, whether all its tokens were the most likely ones.
     """
 
     logprobs: Tensor
@@ -29,6 +30,7 @@ class Scored:
     balance_loss: Tensor | None
     flips: Tensor | None
     load: Tensor | None
+    greedy: list[bool] | None
 
 
 def base_model(model: Any) -> Any:
@@ -52,7 +54,7 @@ def can_pack(model: Any) -> bool:
 
 def score(
     model: Any, ids: Tensor, mask: Tensor, completion: int, *, pack: bool, temperature: float = 1.0,
-    routes: list[Tensor] | None = None, replay: bool = True, balance: bool = False,
+    routes: list[Tensor] | None = None, replay: bool = True, balance: bool = False, greedy: bool = False,
 ) -> Scored:  # fmt: skip
     """Score the last `completion` columns of `ids`. `routes` are each row's [tokens, layers, K] from the rollout."""
     base, device = base_model(model), ids.device
@@ -83,7 +85,11 @@ def score(
     )
     counts = tokens.counts.to(device, torch.float32)
     balance_loss = _balance_loss(router_logits, config.num_experts_per_tok, counts) if balance else None
-    return Scored(logprobs, entropies, balance_loss, *_routing_figures(routing, recorded, counts))
+    likeliest = None
+    if greedy:
+        missed = places[most_likely(hidden, head).to(device) != targets] // completion
+        likeliest = (missed.bincount(minlength=len(ids)) == 0).tolist()
+    return Scored(logprobs, entropies, balance_loss, *_routing_figures(routing, recorded, counts), likeliest)
 
 
 def _keep(outputs: list[Any], output: Any) -> None:

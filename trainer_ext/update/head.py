@@ -96,6 +96,12 @@ class _LogProbs(torch.autograd.Function):
         return grad_hidden, grad_weight, grad_bias, None, None
 
 
+def most_likely(hidden: Tensor, head: nn.Linear) -> Tensor:
+    matrix = head.weight if head.weight.is_cuda else head.weight.float()
+    chunks = hidden.to(matrix.device).split(max(1, CHUNK_LOGITS // len(matrix)))
+    return torch.cat([_scores(chunk, matrix, head.bias, Scaling(1, None, 1)).argmax(1) for chunk in chunks])
+
+
 def token_logprobs(hidden: Tensor, head: nn.Linear, targets: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """For [tokens, hidden] and [tokens]: each target's log-prob, and each distribution's entropy."""
     device = head.weight.device

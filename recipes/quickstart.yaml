@@ -1,0 +1,24 @@
+# LoRA GRPO on a small real MoE. It has few tokens in which to reach the answer, and learns to come to the point.
+model_name_or_path: ibm-granite/granite-3.1-1b-a400m-instruct
+use_peft: true
+lora_r: 8
+lora_alpha: 16
+
+dataset_name: data/arithmetic_train.jsonl
+prompt_column: question
+answer_column: answer
+system_prompt: Be brief.
+reward_funcs: [final_number_reward]
+
+num_generations: 8
+per_device_train_batch_size: 32
+max_completion_length: 12
+max_steps: 8
+learning_rate: 5e-4
+lr_scheduler_type: constant
+activation_checkpointing: false
+
+output_dir: outputs/quickstart
+logging_steps: 1
+save_strategy: "no"
+report_to: none
