@@ -1,0 +1,77 @@
+"""How far the update's log-probs are from the rollout's, with and without routing replay."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from transformers import AutoTokenizer
+from workload import qwen3_30b
+
+from trainer_ext import load_model
+from trainer_ext.layers.routing import FREE, stacked
+from trainer_ext.rollout.engine import roll_out
+from trainer_ext.rollout.sampling import Row, Sampling, row_key
+from trainer_ext.update import forward
+
+MODES = {
+    "bf16": ({}, "auto"),
+    "fp32": ({"dtype": torch.float32}, "auto"),
+    "fp8": ({"weight_format": "fp8", "fp8_activations": False}, "auto"),
+    "fp8-activations": ({"weight_format": "fp8", "fp8_activations": True}, "auto"),
+    "fp8-cache": ({"weight_format": "fp8", "fp8_activations": False}, "fp8"),
+    "nvfp4": ({"weight_format": "nvfp4"}, "auto"),
+}
+
+
+def flips_in_effect(routing, recorded, counts):
+    """In place of the trainer's figure, which counts what the router would have chosen."""
+    differs = (stacked(routing.chosen).sort().values != recorded.sort().values).any(2).float().mean(1)
+    weights = counts * (recorded[:, 0, 0] != FREE)
+    return (differs * weights).sum() / weights.sum(), None
+
+
+@torch.no_grad()
+def measure(model, prompts: list[list[int]], group: int, length: int, cache: str, stops: tuple[int, ...]) -> str:
+    rows = [Row(tuple(prompt), row_key(i, copy), length) for i, prompt in enumerate(prompts) for copy in range(group)]
+    roll_out(model, rows, Sampling(stop_tokens=stops), cache, record=True, progress=False)
+    left = max(map(len, prompts))
+    ids = torch.full((len(rows), left + length), -1)
+    for line, row in zip(ids, rows, strict=True):
+        line[left - len(row.prompt) : left + len(row.tokens)] = torch.tensor([*row.prompt, *row.tokens])
+    ids, cells = ids.to(model.device), []
+    for replay in (False, True):
+        routes = [torch.cat(row.routes) for row in rows]
+        scored = forward.score(model, ids.clamp(min=0), ids >= 0, length, pack=True, routes=routes, replay=replay)
+        gaps = scored.logprobs[ids[:, left:] >= 0].double().cpu() - torch.tensor([x for r in rows for x in r.logprobs])
+        cells += [f"{(gaps.expm1() - gaps).mean():.1e}", f"{gaps.abs().max():.3f}", f"{scored.flips:.1%}"]
+    return " | ".join([str(len(gaps)), *cells])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modes", nargs="+", choices=MODES)
+    parser.add_argument("--model", help="by default Qwen3-30B-A3B's shape, with random weights and prompts")
+    parser.add_argument("--questions", type=Path, help="with --model: JSON lines that each have a `question`")
+    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--group", type=int, default=8)
+    parser.add_argument("--length", type=int, default=128)
+    options = parser.parse_args()
+    forward._routing_figures, stops = flips_in_effect, ()
+    prompts = torch.randint(100000, (options.prompts, 512), generator=torch.Generator().manual_seed(0)).tolist()
+    if options.model:
+        tokenizer, lines = AutoTokenizer.from_pretrained(options.model), options.questions.read_bytes().splitlines()
+        chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines[: options.prompts]]
+        prompts, stops = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], (tokenizer.eos_token_id,)
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
+    print("| mode | tokens | KL | largest gap | flipped routes | with replay: KL | largest gap | flipped routes |")
+    for mode in options.modes:
+        loading, cache = MODES[mode]
+        model = load_model(options.model or qwen3_30b(options.layers), LoraConfig(r=16), **loading)
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=1e-3)
+        print(f"| {mode} | {measure(model, prompts, options.group, options.length, cache, stops)} |", flush=True)
+        del model
