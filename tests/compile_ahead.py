@@ -18,10 +18,11 @@ from triton.runtime.jit import JITFunction
 
 from trainer_ext.backends.capabilities import chip
 from trainer_ext.backends.device import Device
-from trainer_ext.kernels import draw_triton, experts_triton, pages_triton
+from trainer_ext.kernels import draw_triton, experts_triton, pages_triton, rotary_triton, top_k_triton
 from trainer_ext.kernels.codes import E4M3, encode
 from trainer_ext.kernels.operands import Activation, Lora, Projection, Weight
 from trainer_ext.kernels.pages import LayerPages, PagedRows, Pool
+from trainer_ext.kernels.rotary import Norms
 from trainer_ext.kernels.tables import load_tiles
 from trainer_ext.kernels.tiles import Shape
 
@@ -84,15 +85,39 @@ def launch_rollout(found):
             rows = PagedRows(*(empty(*size, dtype=torch.int32) for size in ((8, 64), (8,), (8,), (9,))), new)
             vectors = (empty(8 * new, heads, 128) for heads in (32, 4, 4))
             pages_triton.paged_attention(*vectors, pool, layer, rows, 0.1, chip=found)
+    query, key = (empty(1, 64, heads, 128).requires_grad_() for heads in (32, 4))
+    turned = rotary_triton.rotate(query, key, empty(1, 64, 128), empty(1, 64, 128), Norms(empty(128), empty(128), 1e-6))
+    torch.autograd.backward(turned, [torch.empty_like(each) for each in turned])
+    top_k_triton.top_k(empty(64, EXPERTS, dtype=torch.float32), TOP_K)
     draw_triton.draw(empty(8, 151936, dtype=torch.float32), empty(8, dtype=torch.int64), empty(8, dtype=torch.int32))
 
 
+def narrow_products(ttir):
+    """The tensors with a row for each token or pair, into which a row times a width is computed in 32 bits."""
+    ops = {
+        name: (op, re.findall(r"%[\w#]+", rest), "i32" in rest)
+        for name, op, rest in re.findall(r"(%\w+) = ([\w.]+) (.*) loc\(", ttir)
+    }
+
+    def root(value):
+        op, operands, _ = ops.get(value, ("", (), False))
+        return root(operands[0]) if op in ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.addptr") else value
+
+    def narrow(value):
+        op, operands, small = ops.get(root(value), ("", (), False))
+        if op == "arith.muli" and small and {"%K", "%N", "%width"} & set(map(root, operands)):
+            return True
+        return op in ("arith.addi", "arith.muli", "arith.extsi") and any(map(narrow, operands))
+
+    large = {"%x", "%x_codes", "%out", "%pre", "%grad", "%grad_pre", "%wide", "%rows"}
+    sums = [operands for op, operands, _ in ops.values() if op == "tt.addptr" and root(operands[0]) in large]
+    return sorted({root(pointer) for pointer, offset in sums if narrow(offset)}) if sums else None
+
+
 def describe(kernel, options):
-    # Rows times a width is where an offset passes 2**31: such a product must reach its pointer in 64 bits.
-    ttir = kernel.asm["ttir"]
-    widened = len(re.findall(r"tt\.addptr .*(?:, i64|xi64>) loc", ttir))
     tile = {name: value for name, value in options.items() if name.startswith(("BLOCK", "num_"))}
-    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "wide_offsets": widened, "tile": tile}))
+    facts = {"shared": kernel.metadata.shared, "narrow_products": narrow_products(kernel.asm["ttir"]), "tile": tile}
+    print(json.dumps({"name": kernel.name, **facts}))
 
 
 if __name__ == "__main__":
