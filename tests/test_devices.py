@@ -6,15 +6,18 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from test_quantised import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
 from tiny import lora, saved, tiny
+from workload import qwen3_30b_config
 
 from trainer_ext import apply_safe_defaults, load_model
 from trainer_ext.backends import defaults
 from trainer_ext.backends.capabilities import FORMATS, capability, choose_backend, require_fp8_hardware
-from trainer_ext.backends.device import Device
+from trainer_ext.backends.device import Device, detect
 from trainer_ext.cli import main
 from trainer_ext.loading import model as loading
 
@@ -94,8 +97,6 @@ def test_a_value_that_the_user_set_wins(monkeypatch):
 
 
 def test_deepgemm_is_not_touched_on_a_b200_that_has_it(tmp_path, monkeypatch):
-    from test_quantised import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
-
     (tmp_path / "deep_gemm.py").write_text("raise AssertionError('DeepGEMM was imported')")
     monkeypatch.syspath_prepend(tmp_path)
     pretend(monkeypatch, Device("cuda", "NVIDIA B200", (10, 0)))
@@ -125,9 +126,6 @@ def test_doctor_describes_another_machine(doctor):
 
 
 def test_doctor_estimates_memory_from_a_config(tmp_path, doctor, capsys):
-    sys.path.insert(0, str(ROOT / "benchmarks"))
-    from workload import qwen3_30b_config
-
     config = qwen3_30b_config()
     config.dtype = torch.bfloat16
     config.save_pretrained(tmp_path)
@@ -189,10 +187,6 @@ def test_importing_and_help_load_no_torch():
 
 
 def test_rocm_is_recognised_and_gets_no_cuda_default(monkeypatch):
-    from types import SimpleNamespace
-
-    from trainer_ext.backends.device import detect
-
     monkeypatch.setattr(torch.version, "hip", "7.0")
     card = SimpleNamespace(name="AMD Instinct MI300X", total_memory=1, major=9, minor=4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)

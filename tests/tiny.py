@@ -1,6 +1,7 @@
 """Tiny random models, a tokenizer and data for them, and stock PEFT as the reference."""
 
 import copy
+from importlib import resources
 
 import torch
 import transformers
@@ -68,6 +69,18 @@ def tokenizer():
     core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece(cleanup=False)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", chat_template=TEMPLATE
+    )
+
+
+def chat_tokenizer():
+    """One token a byte, with Qwen3's chat template."""
+    special = ["<pad>", "<|im_end|>", "<|im_start|>"]
+    core = Tokenizer(models.BPE({t: i for i, t in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(special)
+    template = resources.files("trl").joinpath("chat_templates/qwen3.jinja").read_text(encoding="utf-8")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token=special[0], eos_token=special[1], chat_template=template
     )
 
 
