@@ -12,7 +12,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--real", action="store_true", help="also run the slow tests on granite and GSM8K")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("real") and not item.config.getoption("--real"):
+        pytest.skip("needs --real, which downloads granite and takes half an hour on 2 cores")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 

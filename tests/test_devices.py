@@ -152,14 +152,14 @@ import sys, torch
 if sys.argv[1] == "no-triton":
     sys.modules["triton"] = None
 
-def refuse(*args, **kwargs):
+def refuse():
     raise AssertionError("a driver was asked")
 
 for api in (torch.cuda, torch.xpu):
     api.is_available = lambda: False
     for name in ("current_device", "get_device_capability", "get_device_name", "get_device_properties", "init",
                  "mem_get_info", "memory_allocated", "max_memory_allocated", "synchronize", "set_device"):
-        setattr(api, name, refuse)
+        setattr(api, name, lambda *args, **kwargs: refuse())
 
 from trainer_ext.cli import main
 assert main(["doctor"]) == 0
