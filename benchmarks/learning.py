@@ -48,19 +48,26 @@ def pretrained(seed: int):
         num_experts=8, num_experts_per_tok=2, moe_intermediate_size=128, norm_topk_prob=True, pad_token_id=PAD,
         eos_token_id=EOS, bos_token_id=None,
     )  # fmt: skip
-    model, rng = AutoModelForCausalLM.from_config(config, experts_implementation="eager").to(DEVICE), random.Random(seed)
+    model, rng = (
+        AutoModelForCausalLM.from_config(config, experts_implementation="eager").to(DEVICE),
+        random.Random(seed),
+    )
     optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
     while accuracy(model) < PARTLY_RIGHT:
         for _ in range(3):
             rows = problems(64, rng)
-            model(rows, labels=rows.masked_fill(torch.arange(rows.shape[1], device=DEVICE) <= DIGITS, -100)).loss.backward()
+            model(
+                rows, labels=rows.masked_fill(torch.arange(rows.shape[1], device=DEVICE) <= DIGITS, -100)
+            ).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
     return model
 
 
 def is_sorted(prompts: list[str], completion_ids: list[list[int]], **_: object) -> list[float]:
-    return [float(ids == [*sorted(map(int, p.split()[:-1])), EOS]) for p, ids in zip(prompts, completion_ids, strict=True)]
+    return [
+        float(ids == [*sorted(map(int, p.split()[:-1])), EOS]) for p, ids in zip(prompts, completion_ids, strict=True)
+    ]
 
 
 class Curve(TrainerCallback):
@@ -111,7 +118,9 @@ def plot(files: list[Path], picture: Path) -> None:
     figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     for name in STACKS:
         rewards, seconds = (torch.tensor([seed[name][key] for seed in seeds]) for key in ("rewards", "seconds"))
-        for axis, along in zip(axes, (range(1, rewards.shape[1] + 1), seconds.mean(0) - seconds[:, 0].mean()), strict=True):
+        for axis, along in zip(
+            axes, (range(1, rewards.shape[1] + 1), seconds.mean(0) - seconds[:, 0].mean()), strict=True
+        ):
             axis.plot(along, rewards.mean(0), label=name)
             axis.fill_between(along, rewards.amin(0), rewards.amax(0), alpha=0.15)
         scores = ", ".join("{before:.2f} to {after:.2f}".format(**seed[name]) for seed in seeds)
@@ -134,8 +143,13 @@ if __name__ == "__main__":
     if options.action == "plot":
         plot(options.files, options.picture)
     else:
-        start, results = pretrained(options.seed), {"device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"}
+        start, results = (
+            pretrained(options.seed),
+            {"device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"},
+        )
         for name, (stack, extra) in STACKS.items():
             results[name] = grpo(start, stack, options.seed, options.steps, **extra)
-            print(name, "{before:.3f} to {after:.3f}".format(**results[name]), f"in {results[name]['seconds'][-1]:.1f} s")
+            print(
+                name, "{before:.3f} to {after:.3f}".format(**results[name]), f"in {results[name]['seconds'][-1]:.1f} s"
+            )
         options.files[0].write_text(json.dumps(results))

@@ -64,7 +64,10 @@ if __name__ == "__main__":
     if options.model:
         tokenizer, lines = AutoTokenizer.from_pretrained(options.model), options.questions.read_bytes().splitlines()
         chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines[: options.prompts]]
-        prompts, stops = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], (tokenizer.eos_token_id,)
+        prompts, stops = (
+            tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"],
+            (tokenizer.eos_token_id,),
+        )
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
     print("| mode | tokens | KL | largest gap | flipped routes | with replay: KL | largest gap | flipped routes |")
     for mode in options.modes:

@@ -24,7 +24,8 @@ def assert_same_logits(first, second):
 @pytest.mark.parametrize(
     "options",
     [{"target_modules": SEVEN, "target_parameters": None}, {"target_modules": "all-linear", "target_parameters": None},
-     {"use_rslora": True}, {"target_parameters": ["experts.down_proj"]}, {"target_parameters": ["experts.gate_up_proj"]},
+     {"use_rslora": True}, {"target_parameters": ["experts.down_proj"]},
+     {"target_parameters": ["experts.gate_up_proj"]},
      {"modules_to_save": ["lm_head"]}, {"rank_pattern": {"down_proj": 40}},
      {"target_parameters": None, "use_dora": True}],
     ids=lambda options: str(next(iter(options.items())))[:45],

@@ -44,7 +44,9 @@ TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0["), min_size=
 
 
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)
-@given(st.lists(st.fixed_dictionaries({"prompt": TEXT, "answer": TEXT}), min_size=1, max_size=4), st.sampled_from(",;\t"))
+@given(
+    st.lists(st.fixed_dictionaries({"prompt": TEXT, "answer": TEXT}), min_size=1, max_size=4), st.sampled_from(",;\t")
+)
 def test_any_text_survives_a_table(tmp_path_factory, rows, delimiter):
     with (path := tmp_path_factory.mktemp("table") / "a.csv").open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, ["prompt", "answer"], delimiter=delimiter)
@@ -56,7 +58,10 @@ def test_any_text_survives_a_table(tmp_path_factory, rows, delimiter):
 def test_chat_rows_gain_no_keys_and_mixed_answers_become_text(tmp_path):
     chat = [{"role": "user", "content": "a", "name": "Ann"}, {"role": "assistant", "content": "b"}]
     rows = [{"prompt": chat, "answer": 5}, {"prompt": json.dumps(chat[1:]), "answer": "x"}]
-    assert read(tmp_path, "a.json", json.dumps(rows)) == [{"prompt": chat, "answer": "5"}, {"prompt": chat[1:], "answer": "x"}]
+    assert read(tmp_path, "a.json", json.dumps(rows)) == [
+        {"prompt": chat, "answer": "5"},
+        {"prompt": chat[1:], "answer": "x"},
+    ]
 
 
 def test_named_columns_become_a_chat(tmp_path):
@@ -69,10 +74,12 @@ def test_named_columns_become_a_chat(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
-    [("a.csv", CSV + "a,1,000\n", r"row 3 \(line 4\) has 3 cells"), ("a.csv", CSV + "a,\n", "row 3 .* nothing in `answer`"),
+    [("a.csv", CSV + "a,1,000\n", r"row 3 \(line 4\) has 3 cells"),
+     ("a.csv", CSV + "a,\n", "row 3 .* nothing in `answer`"),
      ("a.csv", CSV + '"a,1\n', "line 4"), ("a.csv", CSV.encode("cp1252"), r"not UTF-8 text \(line 2\)"),
      ("a.csv", CSV.encode("utf-16"), "UTF-8"), ("a.csv", "prompt,answer\n", "is empty"),
-     ("a.csv", "prompt,answer,answer\na,1,2", "two columns named `answer`"), ("a.jsonl", LINES + '{"prompt": "a"', "row 3"),
+     ("a.csv", "prompt,answer,answer\na,1,2", "two columns named `answer`"),
+     ("a.jsonl", LINES + '{"prompt": "a"', "row 3"),
      ("a.jsonl", LINES + "[]", "row 3 .* not an object"), ("a.jsonl", LINES + '{"prompt": [1], "answer": 1}', "row 3"),
      ("a.jsonl", LINES + '{"prompt": [{"role": "user", "content": "a"}], "answer": 1}', "row 3 .* mixes plain text"),
      ("a.json", "[" * 10**5, "cannot be read"), ("a.parquet", "PAR1", "cannot be read"), ("a.xlsx", "", "Save it as")],

@@ -74,7 +74,9 @@ def test_an_unknown_gpu_inherits_nothing_and_says_so_once(number, caplog):
     assert caplog.text.count("not in the capability table") == 1
 
 
-@pytest.mark.parametrize("device", [Device("cpu", "CPU"), Device("cuda", "T4", (7, 5)), Device("xpu", "Arc", triton=False)])
+@pytest.mark.parametrize(
+    "device", [Device("cpu", "CPU"), Device("cuda", "T4", (7, 5)), Device("xpu", "Arc", triton=False)]
+)
 def test_the_twin_runs_where_the_kernels_cannot(device):
     assert {choose_backend(device, format).backend for format in FORMATS} == {"torch"}
 
@@ -105,13 +107,22 @@ def test_deepgemm_is_not_touched_on_a_b200_that_has_it(tmp_path, monkeypatch):
     assert NO_DEEPGEMM.items() <= os.environ.items()
     scales = tensors[f"{EXPERT}.weight_scale_inv"].float()
     assert (scales.log2() % 1).all()
-    assert torch.equal(stored["base_model.model.model.layers.1.mlp.experts.base_layer.base_layer.gate_up_proj"].scale[2, 2:].float().cpu(), scales)
+    assert torch.equal(
+        stored["base_model.model.model.layers.1.mlp.experts.base_layer.base_layer.gate_up_proj"]
+        .scale[2, 2:]
+        .float()
+        .cpu(),
+        scales,
+    )
 
 
 def test_only_the_capability_table_compares_capabilities():
     files = [*(ROOT / "trainer_ext").rglob("*.py"), *(ROOT / "kernels").glob("*.py")]
     pattern = r"get_device_capability|\.major\b|\.capability(\[\d\])? *([<>]|[=!]=| in )"
-    assert {f.name for f in files if re.search(pattern, f.read_text(encoding="utf-8"))} == {"capabilities.py", "device.py"}
+    assert {f.name for f in files if re.search(pattern, f.read_text(encoding="utf-8"))} == {
+        "capabilities.py",
+        "device.py",
+    }
 
 
 def test_doctor_describes_another_machine(doctor):

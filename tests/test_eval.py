@@ -16,9 +16,12 @@ lm_eval = pytest.importorskip("lm_eval", reason="needs the eval extra")
 TASKS = {
     "say": {"output_type": "generate_until", "doc_to_target": "answer", "metric_list": [{"metric": "exact_match"}],
             "generation_kwargs": {"until": ["w7"], "max_gen_toks": 6, "do_sample": False}},
-    "pick": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0, "metric_list": [{"metric": "acc"}]},
-    "guess": {"output_type": "loglikelihood", "doc_to_target": " {{answer}}", "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}]},
-    "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "question", "metric_list": [{"metric": "bits_per_byte"}]},
+    "pick": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0,
+             "metric_list": [{"metric": "acc"}]},
+    "guess": {"output_type": "loglikelihood", "doc_to_target": " {{answer}}",
+              "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}]},
+    "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "question",
+             "metric_list": [{"metric": "bits_per_byte"}]},
 }  # fmt: skip
 
 
@@ -52,7 +55,9 @@ def stock(tmp_path, monkeypatch):
 
 def gate(scores, *flags, **keys):
     tasks = [{"name": task, "metrics": [{"name": metric, "value": value}]} for (task, metric), value in scores.items()]
-    Path("gate.yaml").write_text(yaml.safe_dump({"model_name": "model", "include_path": "tasks", "tasks": tasks, **keys}))
+    Path("gate.yaml").write_text(
+        yaml.safe_dump({"model_name": "model", "include_path": "tasks", "tasks": tasks, **keys})
+    )
     return main(["eval", *(flags or ("--config", "gate.yaml", "--adapter", "adapter"))])
 
 
@@ -63,7 +68,9 @@ def test_scores_equal_those_of_the_hf_backend(stock, options):
 
     names, manager = list(TASKS)[: 3 if options else 4], TaskManager(include_path="tasks", include_defaults=False)
     backend = HFLM(stock.merge_and_unload(), tokenizer=tokenizer(), device=str(DEVICE))
-    results = lm_eval.simple_evaluate(backend, tasks=names, task_manager=manager, bootstrap_iters=0, **options)["results"]
+    results = lm_eval.simple_evaluate(backend, tasks=names, task_manager=manager, bootstrap_iters=0, **options)[
+        "results"
+    ]
     expected = {(t, m): float(v) for t in names for m, v in results[t].items() if "," in m and "stderr" not in m}
     assert options or 0.3 < expected["say", "exact_match,none"] < 0.7
     assert gate(expected, **options) == 0

@@ -64,7 +64,8 @@ def test_both_exports_equal_base_plus_adapter(family, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "served"),
-    [({"use_rslora": True, "rank_pattern": {"down_proj": 5}}, True), ({"target_parameters": ["experts.down_proj"]}, True),
+    [({"use_rslora": True, "rank_pattern": {"down_proj": 5}}, True),
+     ({"target_parameters": ["experts.down_proj"]}, True),
      ({"modules_to_save": ["lm_head"]}, False), ({"target_parameters": None, "use_dora": True}, False),
      ({"target_modules": ["embed_tokens"]}, False)],
 )  # fmt: skip
@@ -87,7 +88,9 @@ def test_peft_options_with_a_tied_head(tmp_path, options, served, capsys):
     ids=["fp8", "nvfp4", "mxfp4"],
 )  # fmt: skip
 def test_a_quantised_base_merges_unquantised(tmp_path, family, sizes, store, config, chosen, caplog):
-    _, reference = write(tmp_path / "base", tiny(family, **sizes), store, config, lambda k: chosen in k and "bias" not in k)
+    _, reference = write(
+        tmp_path / "base", tiny(family, **sizes), store, config, lambda k: chosen in k and "bias" not in k
+    )
     stock = adapted(tmp_path, reference)
     assert export(tmp_path, "merged") == 0
     assert "quantising again can erase the adapter" in caplog.text
@@ -110,7 +113,10 @@ def test_nothing_is_overwritten_or_left_half_written(tmp_path, to, capsys, monke
 @pytest.mark.parametrize("to", ["merged", "vllm"])
 def test_an_unused_adapter_tensor_is_an_error(tmp_path, to, capsys):
     adapted(tmp_path)
-    path, key = tmp_path / "adapter/adapter_model.safetensors", "base_model.model.model.layers.7.mlp.experts.lora_A.weight"
+    path, key = (
+        tmp_path / "adapter/adapter_model.safetensors",
+        "base_model.model.model.layers.7.mlp.experts.lora_A.weight",
+    )
     save_file({**load_file(path), key: torch.ones(8, 48)}, path)
     assert export(tmp_path, to) == 2 and "layers.7.mlp.experts" in capsys.readouterr().err
 
@@ -139,7 +145,10 @@ def test_vllms_loader_finds_the_same_change_to_each_expert(tmp_path, family, vll
     stock, folder = adapted(tmp_path, tiny(family)).cpu(), str(tmp_path / "out")
     assert export(tmp_path, "vllm") == 0
     outer = stock.base_model.model.model.layers[1].mlp.experts
-    count, names = outer.num_experts, ("w1", "w2", "w3") if family == "mixtral" else ("gate_proj", "down_proj", "up_proj")
+    count, names = (
+        outer.num_experts,
+        ("w1", "w2", "w3") if family == "mixtral" else ("gate_proj", "down_proj", "up_proj"),
+    )
     per_expert = [f"experts.{expert}.{name}" for expert in range(count) for name in names]
     dense = {name.split(".")[-1] for name, _ in stock.named_modules() if "proj" in name.split(".")[-1]}
     helper = vllm.peft_helper.PEFTHelper.from_local_dir(folder, None)

@@ -49,8 +49,8 @@ def train_both(folder, make_model, peft_config, **options):
         common = {"num_generations": 4, "max_completion_length": 12, "optim": "sgd", "learning_rate": 0.3}
         config = stack.GRPOConfig(**settings(folder, **{**common, **options}))
         trainer = stack.GRPOTrainer(
-            make_model(), even_share, config, prompts(), processing_class=tokenizer(), peft_config=copy.deepcopy(peft_config),
-            rollout_func=given_completions,
+            make_model(), even_share, config, prompts(), processing_class=tokenizer(),
+            peft_config=copy.deepcopy(peft_config), rollout_func=given_completions,
         )  # fmt: skip
         before = {name: p.detach().clone() for name, p in trainer.model.named_parameters() if p.requires_grad}
         trainer.train()
@@ -193,7 +193,7 @@ def spy_on_experts(model):
 @pytest.mark.parametrize("replay", [True, False])
 def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family, replay):
     """The routers' inputs are disturbed in the rollout alone. With replay, that changes weights but no route."""
-    model, stock = pair(tiny(family), lora(target_modules=["o_proj"]))
+    model, _ = pair(tiny(family), lora(target_modules=["o_proj"]))
     routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
     for router in routers:
         router.register_forward_pre_hook(lambda m, args: None if m.training else (args[0].roll(1, -1), *args[1:]))

@@ -167,12 +167,14 @@ def test_bf16_dequantises_and_says_so(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("store", "key", "change", "message"),
-    [(block_fp8, "weight_scale_inv", None, "no {}"), (block_fp8, "weight_scale_inv", lambda s: s[:1], "{} has the shape"),
+    [(block_fp8, "weight_scale_inv", None, "no {}"),
+     (block_fp8, "weight_scale_inv", lambda s: s[:1], "{} has the shape"),
      (block_fp8, "weight_scale_inv", lambda s: s / 0, "{} holds a scale that is not finite"),
      (block_fp8, "weight", lambda w: w.float(), "{} is not"), (block_fp8, "weight", None, "expert 2 of"),
      (block_fp8, "weight", lambda w: w[1:], "{} has the shape"), (modelopt_nvfp4, "weight_scale_2", None, "no {}"),
      (modelopt_nvfp4, "weight_scale", lambda s: s[:, 1:], "{} has the shape"),
-     (modelopt_nvfp4, "weight_scale", lambda s: (s.float() * torch.nan).to(E4M3), "{} holds a scale that is not finite"),
+     (modelopt_nvfp4, "weight_scale", lambda s: (s.float() * torch.nan).to(E4M3),
+      "{} holds a scale that is not finite"),
      (modelopt_nvfp4, "weight_scale_2", lambda s: s * torch.nan, "{} holds a scale that is not finite")],
 )  # fmt: skip
 def test_a_damaged_checkpoint_is_refused_by_tensor(tmp_path, store, key, change, message):
@@ -188,9 +190,11 @@ def test_a_damaged_checkpoint_is_refused_by_tensor(tmp_path, store, key, change,
     ("config", "options", "message"),
     [({"quant_method": "awq"}, {}, "scheme, awq,"), ({**BLOCK_FP8, "fmt": "e5m2"}, {}, "e5m2"),
      ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, {}, "W4A8_AWQ"),
-     ({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}}}, {}, "int4"),
+     ({"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}}},
+      {}, "int4"),
      ({"quant_method": "bitsandbytes", "load_in_4bit": True}, {}, "weight_format=nvfp4"),
-     (None, {"load_in_4bit": True}, "load_in_4bit.*weight_format=nvfp4"), (None, {"load_in_8bit": True}, "weight_format=fp8"),
+     (None, {"load_in_4bit": True}, "load_in_4bit.*weight_format=nvfp4"),
+     (None, {"load_in_8bit": True}, "weight_format=fp8"),
      (None, {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}, "weight_format=nvfp4")],
 )  # fmt: skip
 def test_other_schemes_are_refused_before_loading(tmp_path, config, options, message):

@@ -63,7 +63,7 @@ def in_stock_peft(adapter):
 
 
 def test_sft_from_a_recipe_lowers_the_loss(tmp_path):
-    flags = "--max_steps 8 --per_device_train_batch_size 2 --warmup_steps 0 --learning_rate 3e-4".split()
+    flags = ["--max_steps", "8", "--per_device_train_batch_size", "2", "--warmup_steps", "0", "--learning_rate", "3e-4"]
     losses = [step["loss"] for step in launch("sft", granite(), tmp_path, *flags)[0]]
     print("SFT losses:", losses)
     assert sum(losses[-3:]) < 0.9 * sum(losses[:3])
@@ -71,7 +71,7 @@ def test_sft_from_a_recipe_lowers_the_loss(tmp_path):
 
 
 def test_grpo_from_a_recipe(tmp_path):
-    flags = "--max_steps 2 --per_device_train_batch_size 16 --max_completion_length 160".split()
+    flags = ["--max_steps", "2", "--per_device_train_batch_size", "16", "--max_completion_length", "160"]
     steps, _ = launch("grpo", granite(), tmp_path, *flags)
     print("GRPO:", [{key: step[key] for key in ("reward", "mismatch/kl")} for step in steps])
     assert max(step["reward"] for step in steps) > 0 and max(step["mismatch/kl"] for step in steps) < 1e-3

@@ -108,7 +108,9 @@ def test_under_accelerate_and_again_from_the_resolved_recipe(folder):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "trainer_ext"]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
     subprocess.run([*launch, "grpo", "--config", "recipe.yaml", "--seed", "7"], check=True, env=env)
-    assert not any("secret-word" in (folder / "out" / name).read_text() for name in ("run.json", "resolved_recipe.yaml"))
+    assert not any(
+        "secret-word" in (folder / "out" / name).read_text() for name in ("run.json", "resolved_recipe.yaml")
+    )
     assert main(["grpo", "--config", "out/resolved_recipe.yaml", "--output_dir", "again"]) == 0
     first, second = (PeftModel.from_pretrained(tiny(), name).state_dict() for name in ("out", "again"))
     torch.testing.assert_close(first, second)

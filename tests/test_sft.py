@@ -51,7 +51,8 @@ USER, ANSWER = [{"role": "user", "content": "w10 w11"}], [{"role": "assistant", 
 
 @pytest.mark.parametrize(
     ("row", "labelled"),
-    [({"prompt": USER, "completion": ANSWER}, [20, 21, 1]), ({"prompt": "w10 w11", "completion": " w20 w21 "}, [20, 21, 1]),
+    [({"prompt": USER, "completion": ANSWER}, [20, 21, 1]),
+     ({"prompt": "w10 w11", "completion": " w20 w21 "}, [20, 21, 1]),
      ({"messages": USER + ANSWER}, [3, 10, 11, 1, 4, 20, 21, 1])],
 )  # fmt: skip
 def test_labels_cover_the_answer_and_its_end(tmp_path, row, labelled):

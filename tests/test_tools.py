@@ -31,7 +31,9 @@ def parse_response(tokenizer, ids, **_):
     return {"role": "assistant", "content": "text", **({"tool_calls": calls} if ids and ids[0] % 2 else {})}
 
 
-@pytest.mark.parametrize("given", [{"tools": [look_up]}, {"environment_factory": Environment}], ids=["tools", "environment"])
+@pytest.mark.parametrize(
+    "given", [{"tools": [look_up]}, {"environment_factory": Environment}], ids=["tools", "environment"]
+)
 def test_turns_are_sampled_from_the_policy_and_tool_output_is_masked(tmp_path, given, monkeypatch):
     monkeypatch.setattr(grpo_trainer, "parse_response", parse_response)
     words, batches, prefilled = chat_tokenizer(), [], []
@@ -64,7 +66,9 @@ def test_turns_are_sampled_from_the_policy_and_tool_output_is_masked(tmp_path, g
 def test_printed_completions_stay_plain_text(tmp_path, capsys):
     words = chat_tokenizer()
     rows = Dataset.from_dict({"prompt": ["\x1b]0;title\x07 [/bold] [link=x]"] * 2})
-    config = GRPOConfig(**settings(tmp_path, max_steps=1), num_generations=2, max_completion_length=9, log_completions=True)
+    config = GRPOConfig(
+        **settings(tmp_path, max_steps=1), num_generations=2, max_completion_length=9, log_completions=True
+    )
     GRPOTrainer(tiny(vocab_size=len(words)), even_share, config, rows, None, words, peft_config=lora()).train()
     printed = capsys.readouterr().out
     assert "\\x1b]0;" in printed and "[/bold]" in printed and "\x1b]" not in printed

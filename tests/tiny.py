@@ -31,15 +31,18 @@ FAMILIES = {
     "qwen2_moe": {**ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 12},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 0.7, "attention_multiplier": 0.2},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 0.7,
+                   "attention_multiplier": 0.2},
     "glm4_moe": {**GROUPED, "first_k_dense_replace": 1, "head_dim": 16, "num_hidden_layers": 3},
     "deepseek_v3": {
         **GROUPED, "first_k_dense_replace": 1, "num_hidden_layers": 3, "num_key_value_heads": 4, "kv_lora_rank": 32,
         "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16,
     },
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 6, "intermediate_size": 96},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 6,
+                "intermediate_size": 96},
     "qwen3_next": LINEAR,
-    "qwen3_5_moe_text": {**LINEAR, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]}},
+    "qwen3_5_moe_text": {**LINEAR, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4,
+                         "mrope_section": [1, 1, 0]}},
     "nemotron_h": {
         **GROUPED, "layers_block_type": ["mamba", "moe", "attention"], "num_hidden_layers": 3, "head_dim": 16,
         "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 1, "chunk_size": 16,
@@ -75,7 +78,9 @@ def tokenizer():
 def chat_tokenizer():
     """One token a byte, with Qwen3's chat template."""
     special = ["<pad>", "<|im_end|>", "<|im_start|>"]
-    core = Tokenizer(models.BPE({t: i for i, t in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core = Tokenizer(
+        models.BPE({t: i for i, t in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
+    )
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(special)
     template = resources.files("trl").joinpath("chat_templates/qwen3.jinja").read_text(encoding="utf-8")

@@ -10,7 +10,7 @@ from .messages import InputError, RewardError, logger, printable
 
 FORMATS = ("auto", "bf16", "fp8", "nvfp4", "mxfp4")
 KEYS = """Every key of a recipe is also a flag, which overrides the file: --learning_rate 1e-5. The keys are those of
-`trl {0}`, and: weight_format, fp8_activations, kv_cache_dtype, routing_replay, expert_parallel, num_processes,
+`trl {0}`, and: weight_format, fp8_activations, kv_cache_dtype, routing_replay, num_processes,
 eval_dataset_name, prompt_column, answer_column, prompt_as_chat, system_prompt and tools."""
 
 
@@ -38,7 +38,6 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--lora-rank", type=_positive, default=16)
     doctor.add_argument("--completions", type=_positive, default=64, help="in one rollout (default: 64)")
     doctor.add_argument("--tokens", type=_positive, default=768, help="of a prompt and its completion (default: 768)")
-    doctor.add_argument("--ranks", type=_positive, default=1, help="GPUs that share the experts (default: 1)")
     other = doctor.add_argument_group("to describe another machine")
     other.add_argument("--platform", choices=("cuda", "rocm", "xpu", "cpu"))
     other.add_argument("--device", help="the driver's name, such as 'NVIDIA H200 NVL'")

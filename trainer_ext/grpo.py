@@ -27,6 +27,13 @@ ROLLOUTS_VERSION = 1
 class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
     """Takes the arguments of `trl.GRPOTrainer`, with the same meaning."""
 
+    # TRL's attributes that are set again here.
+    train_dataset: Any
+    eval_dataset: Any
+    reward_funcs: list[Any]
+    vllm_importance_sampling_mode: str
+    _buffered_inputs: Any
+
     _memory_advice = (
         "per_device_train_batch_size (and raise gradient_accumulation_steps), max_completion_length or the LoRA rank"
     )
@@ -222,7 +229,7 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
             per_generation, batches = self.args.steps_per_generation, len(state["batches"])
             if state["period"] == per_generation * self.num_iterations and batches in (0, per_generation):
                 self._step, self._buffered_inputs = state["step"], [
-                    {key: value.to(self.args.device) if isinstance(value, Tensor) else value for key, value in b.items()}
+                    {key: each.to(self.args.device) if isinstance(each, Tensor) else each for key, each in b.items()}
                     for b in state["batches"]
                 ]  # fmt: skip
 

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -43,7 +44,7 @@ def default_device() -> torch.device:
 def detect(device: torch.device) -> Device:
     triton = importlib.util.find_spec("triton") is not None
     if device.type == "cuda":
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             return Device("rocm", found.name, None, found.total_memory, None, triton)
         shared = found.shared_memory_per_block_optin

@@ -51,7 +51,7 @@ def _report(options: Namespace) -> dict[str, Any]:
         source = read_source(options.model)
         model, format = source.skeleton(), source.format(format)
         shapes = [layer.shape for layer in layers_of(model, format)]
-        estimate = estimate_memory(model, format, options.lora_rank, options.completions, options.tokens, options.ranks)
+        estimate = estimate_memory(model, format, options.lora_rank, options.completions, options.tokens)
     else:
         # Qwen3-30B-A3B's experts and query projection.
         shapes = [Shape(*sizes, format.replace("auto", "bf16")) for sizes in ((128, 768, 0), (0, 4096, 2048))]
@@ -81,7 +81,6 @@ def _report(options: Namespace) -> dict[str, Any]:
         report["model"] = {
             "name": options.model,
             "weight_format": format,
-            "ranks": options.ranks,
             **sizes,
             "fits": fits,
         }
@@ -98,9 +97,9 @@ def _for_people(report: dict[str, Any]) -> str:
     lines += ["Defaults for FP8 models:" + " none apply" * (not report["env"])]
     lines += [f"  {name}={value}: {report['env_reasons'][name]}" for name, value in report["env"].items()]
     if model := report.get("model"):
-        lines += [f"Estimated memory of each GPU, for {model['name']} in {model['weight_format']}:"]
+        lines += [f"Estimated memory for {model['name']} in {model['weight_format']}:"]
         lines += [f"  {key[:-4].replace('_', ' '):11}{size:8.2f} GiB" for key, size in model.items() if "_gib" in key]
-        advice = "Try --weight-format fp8 or nvfp4, a lower --lora-rank, fewer --completions, or more --ranks."
+        advice = "Try --weight-format fp8 or nvfp4, a lower --lora-rank, or fewer --completions."
         verdicts = {
             True: "It fits.",
             False: f"It does not fit. {advice}",

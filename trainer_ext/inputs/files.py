@@ -51,7 +51,8 @@ def _numbered(rows: list[Any]) -> Rows:
 
 def _json(text: str, path: Path) -> Rows:
     """One list, or objects one after another, whichever the file is called."""
-    decoder, rows, at, line = json.JSONDecoder(), [], 0, 1
+    rows: list[tuple[str, Any]] = []
+    decoder, at, line = json.JSONDecoder(), 0, 1
     while (start := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
         try:
             row, end = decoder.raw_decode(text, start)
@@ -97,7 +98,8 @@ def _table(text: str, path: Path, expected: Collection[str]) -> Rows:
     if header_line > 1:
         logger.info("%s: the header is on line %d, and what is above it is skipped.", path, header_line)
     records = (record for record in _records(text, delimiter, path) if record[0] >= header_line)
-    names, rows = [name.strip() for name in next(records, (0, []))[1]], []
+    names = [name.strip() for name in next(records, (0, []))[1]]
+    rows: Rows = []
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f"{path} has two columns named `{twice}`.")
     used = max((index + 1 for index, name in enumerate(names) if name), default=0)

@@ -62,9 +62,8 @@ class Recipe:
                 raise InputError(f"{given[key].place}: a recipe cannot allow remote code. Pass --trust_remote_code.")
         if not values.get("model_name_or_path"):
             raise InputError(f"{place}: `model_name_or_path` is missing.")
-        if not values.get("use_peft") and (unused := next((key for key in values if key.startswith("lora_")), None)):
-            if "use_peft" not in values:
-                raise InputError(f"{given[unused].place}: `{unused}` has no effect without `use_peft: true`.")
+        if "use_peft" not in values and (unused := next((key for key in values if key.startswith("lora_")), None)):
+            raise InputError(f"{given[unused].place}: `{unused}` has no effect without `use_peft: true`.")
         model = build(trl.ModelConfig, {"dtype": None, "lora_dropout": 0.0, **values}, place)
         mixture = build(trl.DatasetMixtureConfig, {**values, "datasets": list(values.get("datasets", ()))}, place)
         return cls(path, values, build(script, values, place), model, mixture, build(config, values, place))

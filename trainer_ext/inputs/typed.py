@@ -72,12 +72,12 @@ def _kinds(hint: Any) -> dict[Any, Any]:
 
 def _convert(value: Any, hint: Any, place: str) -> Any:
     kinds = _kinds(hint)
-    record = next(filter(dataclasses.is_dataclass, kinds), None)
+    record: Any = next(filter(dataclasses.is_dataclass, kinds), None)
     if Any in kinds:
         return _inferred(value)
-    if isinstance(value, Word) and {"{": dict, "[": list}.get(value.text[:1]) in kinds:
-        if value.text[0] == "{" or re.fullmatch(r"\[.*\]", value.text):
-            value = read_inline(value.text, place)
+    inline = isinstance(value, Word) and re.match(r"\{|\[.*\]\Z", value.text)
+    if inline and (dict if value.text[0] == "{" else list) in kinds:
+        value = read_inline(value.text, place)
     if isinstance(value, dict) and record:
         values = typed_values({key: Given(item, place) for key, item in value.items()}, record)
         return build(record, values, place)

@@ -52,7 +52,7 @@ def _is_llama_norm(module: nn.Module) -> bool:
     theirs, ours = type(module).forward.__code__, LlamaRMSNorm.forward.__code__
     same = all(getattr(theirs, part) == getattr(ours, part) for part in ("co_code", "co_names", "co_consts"))
     hooked = module._forward_hooks or module._forward_pre_hooks or hasattr(module, "_hf_hook")
-    return same and not hooked and module.weight.ndim == 1
+    return same and not hooked and module.get_parameter("weight").ndim == 1
 
 
 def use_our_dense_layers(model: nn.Module) -> None:

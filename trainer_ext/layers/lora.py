@@ -76,7 +76,7 @@ class LoraLinear(peft_layers.Linear, Factors):
 def use_our_lora(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is peft_layers.ParamWrapper:
-            base = module.get_base_layer()
+            base = module.get_base_layer()  # type: ignore[operator]
             if is_experts(base) and module.parameter_name in weight_names(base):
                 module.__class__ = ParamWrapper
         elif type(module) is peft_layers.Linear and type(module.base_layer) is Linear:

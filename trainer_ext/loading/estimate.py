@@ -5,8 +5,6 @@ from typing import Any
 from peft import LoraConfig
 
 from ..kernels.tiles import WEIGHT_BYTES
-from ..layers.experts import experts_modules
-from ..messages import InputError
 from .quantise import Slot, kernel_weights
 from .targets import resolve_targets
 
@@ -14,25 +12,20 @@ MICRO_BATCH_TOKENS = 6144
 CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the allocator's slack.
 
 
-def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int, ranks: int) -> dict[str, float]:
-    """Bytes by use, for the default LoRA targets, Adam and activation checkpointing. `ranks` share the experts.
+def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int) -> dict[str, float]:
+    """Bytes by use, for the default LoRA targets, Adam and activation checkpointing.
 
     The cache is counted as if no prompt were shared. It is gone before the update, whose work space reuses it.
     """
     config, itemsize = model.config.get_text_config(), model.dtype.itemsize
-    stacks = {name: module.down_proj.shape[0] for name, module in experts_modules(model)}
-    for count in stacks.values():
-        if count % ranks:
-            raise InputError(f"{ranks} ranks do not divide the model's {count} experts.")
     lora: Any = resolve_targets(LoraConfig(r=rank), model)[0]
     targets = (*(f".{t}.weight" for t in lora.target_modules), *(f".{t}" for t in lora.target_parameters or ()))
     quantised, weights, adapted = set(kernel_weights(model)) if format != "bf16" else set(), 0.0, 0.0
     for name, parameter in model.named_parameters():
-        share = 1 / ranks if name.rpartition(".")[0] in stacks else 1
-        weights += share * parameter.numel() * (WEIGHT_BYTES[format] if name in quantised else itemsize)
+        weights += parameter.numel() * (WEIGHT_BYTES[format] if name in quantised else itemsize)
         if f".{name}".endswith(targets):
             count, height, width = Slot.of(model, name).stack_shape
-            adapted += share * count * rank * (height + width)
+            adapted += count * rank * (height + width)
     # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
     copies = config.num_hidden_layers + 6 * (getattr(config, "num_experts_per_tok", None) or 4)
     activations = max(MICRO_BATCH_TOKENS, tokens) * config.hidden_size * itemsize * copies

@@ -116,7 +116,7 @@ def adopt(model: Any, dense_dropout: float = 0.0) -> None:
 def _foreign_quantisation(source: Source, skeleton: Any) -> Any:
     """A quantisation that is left to transformers. Only dense models can have one."""
     bits = [name for name in ("load_in_4bit", "load_in_8bit") if source.options.get(name)]
-    given = source.options.get("quantization_config")
+    given: Any = source.options.get("quantization_config")
     settings = given.to_dict() if hasattr(given, "to_dict") else given or source.quantisation or {}
     bits += [name for name in ("load_in_4bit", "load_in_8bit") if settings.get(name)]
     if not bits and given is None:

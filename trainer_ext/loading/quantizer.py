@@ -52,8 +52,8 @@ class Quantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        wanted, checkpoint = self.quantization_config, vars(self).pop("checkpoint")
-        for name, (slot, sources) in vars(self).pop("plan").items():
+        wanted, checkpoint = self.quantization_config, self.__dict__.pop("checkpoint")
+        for name, (slot, sources) in self.__dict__.pop("plan").items():
             device = _device_near(model, name)
             if wanted.stored:
                 weight = checkpoint.codes(name, slot, sources, wanted.stored, device)
@@ -67,7 +67,7 @@ class Quantizer(HfQuantizer):
                 pattern = re.sub(r"\d+", "*", name)
                 say_once(f"{pattern} is decoded to {slot.dtype}: only experts and linear layers stay quantised.")
         # PEFT names a module's adapters by the order of its parameters.
-        for module, order in vars(self).pop("orders").items():
+        for module, order in self.__dict__.pop("orders").items():
             module._parameters = {name: module._parameters[name] for name in order}
         if not self.kept:
             self.remove_quantization_config(model)

@@ -52,7 +52,9 @@ class Source:
 def read_source(name: str, **options: Any) -> Source:
     """`options` are `from_pretrained`'s."""
     hub = {key: options.pop(key) for key in HUB_OPTIONS if options.get(key) is not None}
-    passed = {key: options.pop(key) for key in ("dtype", "torch_dtype", "quantization_config") if key in options}
+    passed: dict[str, Any] = {
+        key: options.pop(key) for key in ("dtype", "torch_dtype", "quantization_config") if key in options
+    }
     trusted, config = options.pop("trust_remote_code", False), copy.deepcopy(options.pop("config", None) or name)
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise InputError(f"The model folder {name} does not exist.")

@@ -168,7 +168,8 @@ class Engine:
         if available < least:
             raise torch.OutOfMemoryError(
                 f"One row of {least * PAGE} tokens needs {least * page_bytes / 2**30:.2f} GiB of keys and values, and"
-                f" {free_memory(device) / 2**30:.2f} GiB is free. Lower max_completion_length or max_new_tokens, or shorten the prompts."
+                f" {free_memory(device) / 2**30:.2f} GiB is free. Lower max_completion_length or max_new_tokens,"
+                " or shorten the prompts."
             )
         if available < wanted:
             say_once("The rollout's keys and values do not all fit in free memory, so some rows wait for others.")

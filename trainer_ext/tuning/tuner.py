@@ -117,7 +117,7 @@ def _time(bench: Workbench, tile: Tile) -> float:
 
 def _compile_in_parallel(tables: list[Table], device: torch.device) -> None:
     """Fill Triton's disk cache from several processes: compiling takes far longer than measuring."""
-    jobs = {}
+    jobs: dict[Any, None] = {}
     for table in tables:
         layer, shape = table.layer, table.layer.shape
         # Triton builds one kernel for all sizes that are multiples of 16, so a small stand-in compiles the same one.

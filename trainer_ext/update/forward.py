@@ -61,7 +61,8 @@ def score(
     config = base.config.get_text_config()
     tokens = (layout.packed if pack else layout.padded)(ids, mask, completion)
     recorded = _by_token(routes, tokens, device) if routes else None
-    outputs, options = [], {"use_cache": False, "logits_to_keep": 1}
+    outputs: list[Any] = []
+    options = {"use_cache": False, "logits_to_keep": 1}
     with ExitStack() as stack:
         routing = stack.enter_context(routed(Routing(recorded if replay else None)))
         if pack:
