@@ -84,7 +84,7 @@ def slots_to_round(model: nn.Module, format: str) -> dict[str, Slot]:
 
 def joined(weights: Iterable[Weight], count: int, device: torch.device) -> Weight:
     """Stack weights of `count` matrices in all on `device`, holding one piece at a time beside the result."""
-    stacks: dict[str, Any] = {}
+    stacks: dict = {}
     start = 0
     for weight in weights:
         for name in ("data", "scale", "part_scale"):
