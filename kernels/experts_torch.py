@@ -14,6 +14,11 @@ from .operands import Projection, Weight
 FEW_ROWS = 4
 
 
+def _native_bf16(x: Tensor, weight: Weight) -> bool:
+    both = x.dtype == weight.data.dtype == torch.bfloat16
+    return both and x.is_cpu and torch.cpu._is_avx512_bf16_supported()
+
+
 def _matrix(weight: Weight, expert: int, rows: Tensor) -> Tensor:
     return decode(weight, expert).to(torch.float32 if rows.is_cpu and rows.itemsize == 2 else rows.dtype)
 
@@ -58,7 +63,13 @@ def projector(projection: Projection, fp8_activations: bool = False) -> Callable
     a, b = (by_expert(lora.a), by_expert(lora.b)) if lora else ((), ())
 
     def project(x: Tensor, expert: int) -> Tensor:
-        y = linear(x, matrices[expert]) if trained else product(x, weight, expert, fp8_activations)
+        native = len(x) > FEW_ROWS and _native_bf16(x, weight)
+        if native and lora and bias is None:
+            # addmm sums in fp32 and rounds once, so a small adapter survives.
+            change = (linear(x.float(), a[expert].float()) * lora.scale) @ b[expert].float()
+            return change.to(x.dtype).addmm(x, matrices[expert].T)
+        plain = trained or (native and not lora)
+        y = linear(x, matrices[expert]) if plain else product(x, weight, expert, fp8_activations)
         if bias is not None:
             y = y + bias[expert]
         if lora:

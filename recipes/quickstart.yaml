@@ -13,8 +13,8 @@ reward_funcs: [final_number_reward]
 num_generations: 8
 per_device_train_batch_size: 32
 max_completion_length: 12
-max_steps: 8
-learning_rate: 5e-4
+max_steps: 6
+learning_rate: 1e-4
 lr_scheduler_type: constant
 activation_checkpointing: false
 

@@ -208,3 +208,13 @@ def test_offsets_past_int32():
         (y, *torch.autograd.grad(y.sum(), [*layer.leaves().values()])) for y in (layer.triton()[-16:], tail.naive())
     ]
     assert max(map(error, *results)) < TOLERANCE[torch.bfloat16]
+
+
+def test_the_twin_in_bf16_on_a_cpu_keeps_a_small_adapter():
+    layer = Layer.random(tokens=256, experts=2, top_k=1, hidden=256, width=64, dtype=torch.bfloat16, device="cpu")
+    layer.check(layer.twin())
+    small, none = (
+        replace(layer, down=layer.down._replace(lora=layer.down.lora._replace(scale=scale))) for scale in (1e-3, 0.0)
+    )
+    change, wanted = small.twin().double() - none.twin().double(), small.naive() - none.naive()
+    assert ((change * wanted).sum() / wanted.square().sum()).item() == pytest.approx(1, abs=0.1)
