@@ -54,6 +54,17 @@ def test_a_signal_first_saves_the_last_whole_step(tmp_path, unbroken, event, ste
     assert_resumes(tmp_path, unbroken)
 
 
+def test_a_stop_does_not_write_a_whole_checkpoint_again(tmp_path, unbroken):
+    trainer, saves = build(tmp_path, **RUN, save_strategy="steps", save_steps=3), []
+    save = trainer.save_model
+    trainer.save_model = lambda *args, **kwargs: saves.append(save(*args, **kwargs))
+    trainer.add_callback(Signal("on_step_begin", 3, signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        trainer.train()
+    assert len(saves) == 1
+    assert_resumes(tmp_path, unbroken)
+
+
 def test_a_checkpoint_cut_short_is_passed_over(tmp_path, unbroken):
     build(tmp_path, **RUN, save_strategy="steps", save_steps=1).train()
     for step in (4, 5, 6, 7):

@@ -4,18 +4,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trl import (
+        DatasetMixtureConfig,
+        ScriptArguments,
+        TrlParser,
+        get_dataset,
+        get_peft_config,
+        get_quantization_config,
+    )
+
     from .backends.defaults import apply_safe_defaults
-    from .configs import GRPOConfig, SFTConfig
+    from .configs import GRPOConfig, ModelConfig, SFTConfig
     from .grpo import GRPOTrainer
     from .loading.model import load_model
     from .rollout.generation import generate
     from .sft import SFTTrainer
 
-__all__ = ["GRPOConfig", "GRPOTrainer", "SFTConfig", "SFTTrainer", "apply_safe_defaults", "generate", "load_model"]
+__all__ = [
+    "DatasetMixtureConfig",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "ModelConfig",
+    "SFTConfig",
+    "SFTTrainer",
+    "ScriptArguments",
+    "TrlParser",
+    "apply_safe_defaults",
+    "generate",
+    "get_dataset",
+    "get_peft_config",
+    "get_quantization_config",
+    "load_model",
+]
 
+# The other names are TRL's own. Its scripts import them on the same line as a trainer.
 _HOMES = {
     "GRPOConfig": "configs",
     "GRPOTrainer": "grpo",
+    "ModelConfig": "configs",
     "SFTConfig": "configs",
     "SFTTrainer": "sft",
     "apply_safe_defaults": "backends.defaults",
@@ -25,6 +51,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return getattr(import_module(f".{_HOMES[name]}" if name in _HOMES else "trl", __name__), name)

@@ -39,6 +39,14 @@ class _Shared:
 
 
 @dataclass
+class ModelConfig(trl.ModelConfig):
+    """`trl.ModelConfig`, with the checkpoint's dtype and no dropout unless they are set."""
+
+    dtype: str | None = field(default=None, metadata=trl.ModelConfig.__dataclass_fields__["dtype"].metadata)
+    lora_dropout: float = field(default=0.0, metadata={"help": "LoRA dropout, for the dense layers."})
+
+
+@dataclass
 class SFTConfig(_Shared, trl.SFTConfig):
     """`trl.SFTConfig`, with `weight_format` and `fp8_activations`."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import trl
 import yaml
 
-from ..configs import GRPOConfig, SFTConfig
+from ..configs import GRPOConfig, ModelConfig, SFTConfig
 from ..messages import InputError
 from .settings import Given
 from .typed import build, typed_values
@@ -54,7 +54,7 @@ class Recipe:
         config, script = KINDS[method]
         place, values = (
             str(path or "the command line"),
-            typed_values(given, config, script, trl.ModelConfig, trl.DatasetMixtureConfig),
+            typed_values(given, config, script, ModelConfig, trl.DatasetMixtureConfig),
         )
         for key in ("trust_remote_code", "model_init_kwargs"):
             trusted = values.get(key) and (values[key] is True or "trust_remote_code" in values[key])
@@ -64,7 +64,7 @@ class Recipe:
             raise InputError(f"{place}: `model_name_or_path` is missing.")
         if "use_peft" not in values and (unused := next((key for key in values if key.startswith("lora_")), None)):
             raise InputError(f"{given[unused].place}: `{unused}` has no effect without `use_peft: true`.")
-        model = build(trl.ModelConfig, {"dtype": None, "lora_dropout": 0.0, **values}, place)
+        model = build(ModelConfig, values, place)
         mixture = build(trl.DatasetMixtureConfig, {**values, "datasets": list(values.get("datasets", ()))}, place)
         return cls(path, values, build(script, values, place), model, mixture, build(config, values, place))
 

@@ -11,6 +11,7 @@ from transformers import AutoProcessor, AutoTokenizer, set_seed
 from trl.trainer.utils import model_accepts_images
 
 from ..backends.device import peak_memory, synchronize
+from ..formats.tensor import QuantisedTensor
 from ..loading.model import adopt, load_base
 from ..loading.source import HUB_OPTIONS
 from ..messages import InputError, logger
@@ -67,6 +68,13 @@ class TrainerBase(Lasting):
         finally:
             theirs.removeFilter(quiet)
         adopt(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
+        if args.world_size > 1:
+            # DDP would start by broadcasting them, though every process has read the same checkpoint.
+            self.model._ddp_params_and_buffers_to_ignore = [
+                key
+                for key, weight in self.model.named_parameters()
+                if isinstance(weight, QuantisedTensor) or (by_name and not weight.requires_grad)
+            ]
 
     def _clock(self) -> float:
         synchronize(self.args.device)

@@ -36,23 +36,34 @@ def last_whole_checkpoint(folder: Path) -> Path | None:
     return next(filter(is_whole, sorted(numbered, key=lambda path: -int(path.name.partition("-")[2]))), None)
 
 
+def _as_exception(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
 class Lasting(Trainer):
-    """A stop is an exception, held back while the weights or a checkpoint are half changed."""
+    """A stop is an exception, held back while the weights or a checkpoint are half changed.
+
+    Several processes can only save together, so they hold a signal back to the end of the step and agree on it.
+    """
 
     _held: list[BaseException] | None = None
     _after_step: dict[str, Any] | None = None
+    _saved_step: int | None = None
+    _signal = 0
     _memory_advice = "per_device_train_batch_size (and raise gradient_accumulation_steps), max_length or the LoRA rank"
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = self._checkpoint_to_resume(resume_from_checkpoint)
-        self._held = self._after_step = None
+        self._held = self._after_step = self._saved_step = None
+        self._signal = 0
         if self.args.should_save:
             write_record(self.args, self.model)
         try:
             with self._stops_as_exceptions():
                 return super().train(checkpoint, *args, **kwargs)
-        except (KeyboardInterrupt, SystemExit, RewardError):
-            self._save_last_step()
+        except (KeyboardInterrupt, SystemExit, RewardError) as error:
+            if self.args.world_size == 1 or (self._signal and not isinstance(error, RewardError)):
+                self._save_last_step()
             raise
         except torch.OutOfMemoryError as error:
             error.add_note(
@@ -73,10 +84,12 @@ class Lasting(Trainer):
     @contextmanager
     def _stops_as_exceptions(self) -> Iterator[None]:
         def stop(number: int, _: Any) -> None:
-            error = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
-            if self._held is None:
-                raise error
-            self._held.append(error)
+            if self.args.world_size > 1:
+                self._signal = number
+            elif self._held is None:
+                raise _as_exception(number)
+            else:
+                self._held.append(_as_exception(number))
 
         defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
         on_main = threading.current_thread() is threading.main_thread()
@@ -102,6 +115,11 @@ class Lasting(Trainer):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._after_step = self._passing_state()
         self._release_stops()
+        if self.args.world_size > 1:
+            signals = self.accelerator.gather(torch.tensor([self._signal], device=self.args.device))
+            if number := int(signals.max()):
+                self._signal = number
+                raise _as_exception(number)
         super()._maybe_log_save_evaluate(*args, **kwargs)
         self._after_step = self._passing_state()
 
@@ -112,7 +130,9 @@ class Lasting(Trainer):
             # A checkpoint that is being written again is not whole.
             (folder / STATE).unlink(missing_ok=True)
         self._save_own_state(folder)
+        self.accelerator.wait_for_everyone()
         super()._save_checkpoint(*args, **kwargs)
+        self._saved_step = self.state.global_step
         self._release_stops()
 
     def _save_own_state(self, folder: Path) -> None:
@@ -139,6 +159,8 @@ class Lasting(Trainer):
         self.model.zero_grad(set_to_none=True)
         self._restore_passing_state(self._after_step)
         self.control.should_training_stop = False
-        with self._stops_as_exceptions():
-            self._save_checkpoint(self.model, None)
+        # SIGKILL often follows SIGTERM, and must not find the only checkpoint half written again.
+        if self._saved_step != self.state.global_step:
+            with self._stops_as_exceptions():
+                self._save_checkpoint(self.model, None)
         logger.warning("Stopped. The last whole step is saved in %s: resume_from_checkpoint=true goes on.", folder)

@@ -1,0 +1,49 @@
+"""The scripts that TRL installs, with only the import changed, and their flags given to our command."""
+
+import json
+import sys
+from importlib import resources
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import exchanges, saved, tiny
+
+from trainer_ext.cli import main
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_a_script_and_the_command_train_alike(method, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved("model", tiny(dtype=torch.bfloat16))
+    for split in ("train", "test"):
+        exchanges(8).to_json(f"data/{split}.jsonl")
+    Path("config.yaml").write_text("model_name_or_path:\n  model\ndataset_name: data\nlr_scheduler_type: cosine\n")
+    flags = [
+        "--config",
+        "config.yaml",
+        "--use_peft",
+        "--lora_r",
+        "4",
+        "--max_steps",
+        "2",
+        "--eval_strategy",
+        "steps",
+        "--eval_steps",
+        "2",
+    ]
+    flags += ["--reward_funcs", "tiny.even_share", "--num_generations", "2", "--max_completion_length", "4"] * (
+        method == "grpo"
+    )
+    source = resources.files("trl").joinpath(f"scripts/{method}.py").read_text(encoding="utf-8")
+    monkeypatch.setattr(sys, "argv", ["script.py", *flags, "--output_dir", "script"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    script = {"__name__": "__main__"}
+    exec(source.replace("from trl import", "from trainer_ext import"), script)
+
+    assert main([method, *flags, "--output_dir", "command"]) == 0
+    adapters = [load_file(f"{folder}/adapter_model.safetensors") for folder in ("script", "command")]
+    torch.testing.assert_close(*adapters, atol=0, rtol=0)
+    assert any("experts.lora_B" in name and value.any() for name, value in adapters[0].items())
+    assert json.loads(Path("script/run.json").read_text())["arguments"]["model_init_kwargs"]["dtype"] is None

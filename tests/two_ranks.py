@@ -1,0 +1,58 @@
+"""SGD steps of each trainer on the same batches, in however many processes. Usage: two_ranks.py FOLDER JOB ..."""
+
+import os
+import signal
+import sys
+
+import torch
+from datasets import Dataset
+from test_lasting import Signal
+from tiny import adapter_weights, even_share, exchanges, lora, prompts, settings, tiny, tokenizer
+
+from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+
+FOLDER, RANK, RANKS = sys.argv[1], int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+COMMON = settings(
+    FOLDER, per_device_train_batch_size=8 // RANKS, optim="sgd", learning_rate=0.3, router_aux_loss_coef=0.0,
+    ddp_find_unused_parameters=False,
+)  # fmt: skip
+
+
+def sft(model, rows, **options):
+    return SFTTrainer(model, SFTConfig(**COMMON | options), None, rows, None, tokenizer(), peft_config=lora())
+
+
+def grpo(*callbacks, **options):
+    config = GRPOConfig(**COMMON | options, num_generations=4, max_completion_length=8, num_iterations=2)
+    return GRPOTrainer(tiny(), even_share, config, prompts(), None, tokenizer(), None, [*callbacks], peft_config=lora())
+
+
+def disjoint():
+    """Each rank uses two experts, and never the other rank's."""
+    model = tiny()
+    for layer in model.model.layers:
+        layer.mlp.experts.register_forward_pre_hook(lambda _, a: (a[0], a[1] % 2 + 2 * RANK, a[2]))
+    return sft(model, Dataset.from_dict({"text": ["w5 w6 w7 w8"] * 8}), activation_checkpointing=False)
+
+
+JOBS = {
+    "sft": lambda: sft(tiny(), exchanges(24)),
+    "fp8": lambda: sft(tiny(), exchanges(24), weight_format="fp8"),
+    "grpo": grpo,
+    "disjoint": disjoint,
+    "stopped": lambda: grpo(*[Signal("on_step_begin", 0, signal.SIGTERM)] * RANK),
+    "killed": lambda: grpo(*[Signal("on_step_begin", 2, signal.SIGKILL)] * RANK),
+    "resumed": grpo,
+}
+
+for job in sys.argv[2:]:
+    trainer = JOBS[job]()
+    assert trainer.args.world_size == RANKS
+    before = adapter_weights(trainer.model)
+    try:
+        trainer.train(resume_from_checkpoint=job in ("killed", "resumed"))
+    except SystemExit:
+        assert job == "stopped"
+    changes = {name: value - before[name] for name, value in adapter_weights(trainer.model).items()}
+    torch.save(changes, f"{FOLDER}/{job}_{RANK}_of_{RANKS}.pt")
+trainer.end()
