@@ -5,7 +5,7 @@ apply_chat_template: true
 tasks:
   - name: arithmetic_words
     metrics:
-      - {name: "exact_match,last-number", value: 0}
+      - {name: "exact_match,last-number", value: 0.875}
   - name: arithmetic_words_choice
     metrics:
-      - {name: "acc,none", value: 0}
+      - {name: "acc,none", value: 0.5625}
