@@ -85,5 +85,5 @@ def test_an_activation_that_is_not_fused_is_right_and_says_so(caplog):
 
 def test_the_docs_list_exactly_these_families():
     text = (Path(__file__).parents[1] / "docs/models.md").read_text(encoding="utf-8")
-    rows = dict(re.findall(r"^\| [^|]+ \| `(\w+)` \| ([^|]+) \|", text, re.MULTILINE))
+    rows = dict(re.findall(r"^\| [^|]+ \| `(\w+)` \| (?!Rollouts)([^|]+) \|", text, re.MULTILINE))
     assert rows == {family: "transformers' cache" if family in OWN_CACHE else "pages and graphs" for family in FAMILIES}

@@ -76,6 +76,18 @@ def test_modelopt_nvfp4(tmp_path):
     assert len(assert_trains_like(tmp_path, reference)) == 8
 
 
+@pytest.mark.parametrize(("algorithm", "axis"), [("FP8", None), ("FP8_PER_CHANNEL_PER_TOKEN", 0)])
+def test_modelopt_fp8(tmp_path, algorithm, axis):
+    quantiser = pytest.importorskip("modelopt.torch.quantization.qtensor").FP8QTensor
+
+    def store(key, shape):
+        codes, scale = quantiser.quantize(one_layer(shape)[0].weight.data, axis=axis)
+        return {key: codes._quantized_data, f"{key}_scale": scale.squeeze()}, codes.dequantize(scale=scale)
+
+    _, reference = write(tmp_path, tiny(**SIZES), store, {"quant_method": "modelopt", "quant_algo": algorithm})
+    assert len(assert_trains_like(tmp_path, reference)) == 8
+
+
 def test_the_block_fp8_of_transformers(tmp_path):
     config = FineGrainedFP8Config()
     quantiser = Fp8Quantize(SimpleNamespace(quantization_config=config))
