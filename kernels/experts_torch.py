@@ -1,6 +1,6 @@
 """The expert op in plain PyTorch: the kernels' reference, and the CPU path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -88,18 +88,21 @@ def experts(
     """As `experts_triton.experts`, for any activation. `finish(rows, their_experts)` runs before the weighted sum."""
     count, top_k = up.weight.shape[0], ids.shape[1]
     chosen, order = ids.flatten().sort(stable=True)
-    sizes = torch.bincount(chosen, minlength=count).tolist()[:count]
-    order = order[: sum(sizes)]
+    counts = torch.bincount(chosen, minlength=count).tolist()[:count]
     # With no rows at all, one expert still runs, so that the adapters get a gradient of zeros.
-    busy = [expert for expert, size in enumerate(sizes) if size] or [0]
-
-    def apply(projection: Projection, rows: Tensor) -> Tensor:
-        project = projector(projection, fp8_activations)
-        return torch.cat([*map(project, rows.split([sizes[expert] for expert in busy]), busy)])
-
-    rows = apply(down, activation(apply(up, x.repeat_interleave(top_k, 0).index_select(0, order))))
-    if finish:
-        rows = finish(rows, chosen[: len(order)])
-    by_pair = rows.new_zeros(ids.numel(), rows.shape[1]).index_copy(0, order, rows).unflatten(0, ids.shape)
-    exact = torch.promote_types(x.dtype, torch.float32)
-    return (by_pair.to(exact) * weights[..., None]).sum(1).to(x.dtype)
+    busy = [expert for expert, size in enumerate(counts) if size] or [0]
+    sizes, order = [counts[expert] for expert in busy], order[: sum(counts)]
+    tokens, shares = (order // top_k).split(sizes), weights.flatten()[order, None].split(sizes)
+    inputs: Iterable[Tensor] = (x.index_select(0, own) for own in tokens)
+    if x.requires_grad and torch.is_grad_enabled():
+        # A gather for each expert would build a gradient of all of x for each.
+        inputs = x.repeat_interleave(top_k, 0).index_select(0, order).split(sizes)
+    first, second = projector(up, fp8_activations), projector(down, fp8_activations)
+    total = x.new_zeros(len(x), down.weight.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+    # One expert from end to end, so that its rows stay in the processor's cache.
+    for expert, rows, own, share in zip(busy, inputs, tokens, shares, strict=True):
+        rows = second(activation(first(rows, expert)), expert)
+        if finish:
+            rows = finish(rows, torch.full_like(own, expert))
+        total.index_add_(0, own, rows * share.to(total.dtype))
+    return total.to(x.dtype)

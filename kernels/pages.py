@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .codes import E4M3, E4M3_MAX
 
@@ -72,35 +73,44 @@ def paged_attention(
     if layer.dtype == E4M3:
         scales = scales.view(torch.float32).unflatten(1, (2, PAGE, layer.heads, 1))
 
-    def place(chosen: slice, positions: Tensor) -> tuple[Tensor, Tensor]:
-        shared = rows.shared[chosen, None]
-        slots = torch.where(positions < shared, positions, positions + -shared % PAGE)
-        return rows.table[chosen].gather(1, slots // PAGE).long(), slots % PAGE
-
     def attend(chosen: slice, tokens: slice) -> Tensor:
-        lengths = rows.lengths[chosen, None].long()
-        new = (tokens.stop - tokens.start) // len(lengths)
+        lengths, shared = rows.lengths[chosen, None].long(), rows.shared[chosen, None]
+        new, gap = (tokens.stop - tokens.start) // len(lengths), -shared % PAGE
         own = lengths - new + torch.arange(new, device=query.device)
-        past = torch.arange(int(lengths.max()), device=query.device)
-        write, read, seen = place(chosen, own), place(chosen, torch.minimum(past, lengths - 1)), []
+        own = torch.where(own < shared, own, own + gap)
+        pages = rows.table[chosen, : int(own.max()) // PAGE + 1].long()
+        write, slots = (pages.gather(1, own // PAGE), own % PAGE), torch.arange(pages.shape[1] * PAGE).to(own)
+        empty = (slots > own[:, -1:]) | ((slots >= shared) & (slots < shared + gap))
+        unused = empty.nonzero(as_tuple=True)
+
+        def read(store: Tensor) -> Tensor:
+            """Whole pages are quick to copy. Their empty slots may hold any bytes."""
+            held = store.index_select(0, pages.flatten()).reshape(*empty.shape, *store.shape[2:])
+            held[unused] = 0
+            return held.transpose(1, 2)
+
+        seen = []
         for side, (store, fresh) in enumerate(zip(stores, (key, value), strict=True)):
             fresh = fresh[tokens].unflatten(0, own.shape)
             if layer.dtype == E4M3:
                 size = fresh.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / E4M3_MAX
                 scales[:, side][write], fresh = size, fresh / size
             store[write] = fresh.to(layer.dtype).contiguous().view(torch.uint8)
-            vectors = store[read].view(layer.dtype).float()
-            seen.append(vectors * scales[:, side][read] if layer.dtype == E4M3 else vectors)
+            vectors = read(store).view(layer.dtype).float()
+            seen.append(vectors * read(scales[:, side]) if layer.dtype == E4M3 else vectors)
         if layer.latent:
             seen[0] = torch.cat(seen, -1)
-        grouped = query[tokens].float().unflatten(0, own.shape).unflatten(2, (layer.heads, -1))
-        distance = (own[:, :, None] - past)[:, None, None]
-        hidden = (distance < 0) | (distance >= (window or len(past)))
-        scores = (scale * torch.einsum("bqhgd,bkhd->bhgqk", grouped, seen[0])).masked_fill_(hidden, -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.float().view(layer.heads, -1, 1, 1).expand_as(scores[..., :1])], -1)
-        mixed = torch.einsum("bhgqk,bkhd->bqhgd", scores.softmax(-1)[..., : len(past)], seen[1])
-        return mixed.flatten(2, 3).flatten(0, 1).to(query.dtype)
+        distance = (own - gap * (own >= shared))[:, :, None] - (slots - gap * (slots >= shared))[:, None]
+        hidden = empty[:, None] | (distance < 0) | (distance >= (window or len(slots)))
+        # The heads that share keys count as more queries of one head.
+        queries = query[tokens].unflatten(0, own.shape).transpose(1, 2).unflatten(1, (layer.heads, -1)).flatten(2, 3)
+        bias = torch.where(hidden[:, None], -torch.inf, 0.0).float().repeat(1, 1, queries.shape[2] // new, 1)
+        if sinks is not None:  # A sink is a key and a value of zeros, with a score of its own.
+            seen = [pad(vectors, (0, 0, 0, 1)) for vectors in seen]
+            scores = sinks.float().repeat_interleave(new).view(layer.heads, -1, 1)
+            bias = pad(bias, (0, 1)) + pad(scores, (len(slots), 0))
+        mixed = scaled_dot_product_attention(queries.float(), seen[0], seen[1], bias, scale=scale)
+        return mixed.unflatten(2, (-1, new)).flatten(1, 2).transpose(1, 2).flatten(0, 1).to(query.dtype)
 
     if rows.most_new == 1:
         return attend(slice(None), slice(0, len(query)))
