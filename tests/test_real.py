@@ -32,9 +32,33 @@ def granite():
         pytest.skip(f"needs {GRANITE}: {error}")
 
 
+def gsm8k(split, count):
+    return map(json.loads, (GSM8K / f"{split}.jsonl").read_bytes().splitlines()[:count])
+
+
 def texts(split, count):
-    rows = map(json.loads, (GSM8K / f"{split}.jsonl").read_bytes().splitlines()[:count])
-    return [f"{row['question']}\n{row['answer']}" for row in rows]
+    return [f"{row['question']}\n{row['answer']}" for row in gsm8k(split, count)]
+
+
+def chats(split, count):
+    return [
+        {
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+        for row in gsm8k(split, count)
+    ]
+
+
+@torch.no_grad()
+def answer_loss(model):
+    template, losses = AutoTokenizer.from_pretrained(granite()).apply_chat_template, []
+    for row in chats("test", 12):
+        start = len(template(row["prompt"], add_generation_prompt=True, return_dict=False))
+        ids = template(row["prompt"] + row["completion"], return_dict=False, return_tensors="pt").to(model.device)
+        logits = model.eval()(ids).logits[0, start - 1 : -1].float()
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[0, start:], reduction="none"))
+    return torch.cat(losses).mean().item()
 
 
 @torch.no_grad()
@@ -87,13 +111,14 @@ def test_quantising_on_load_keeps_the_loss():
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
 def test_sft_on_quantised_weights_and_its_adapter_on_bf16(tmp_path, format):
+    """As chats: on the bare text, so short a run raises the loss of some test rows, in bf16 too."""
     model = load_model(granite(), LoraConfig(r=8, lora_alpha=16), weight_format=format)
-    before = loss(model, 8)
+    before = answer_loss(model)
     config = SFTConfig(str(tmp_path), max_steps=6, per_device_train_batch_size=2, learning_rate=3e-4, report_to="none")
-    SFTTrainer(model, config, train_dataset=Dataset.from_dict({"text": texts("train", 12)})).train()
+    SFTTrainer(model, config, train_dataset=Dataset.from_list(chats("train", 12))).train()
     model.save_pretrained(tmp_path)
-    after, reloaded = loss(model, 8), loss(load_model(granite(), adapter=tmp_path, weight_format=format), 8)
-    on_bf16 = loss(in_stock_peft(tmp_path), 8)
+    after, reloaded = answer_loss(model), answer_loss(load_model(granite(), adapter=tmp_path, weight_format=format))
+    on_bf16 = answer_loss(in_stock_peft(tmp_path))
     print(f"{format}: {before:.3f} to {after:.3f}, and {on_bf16:.3f} on bf16 in stock PEFT")
     assert max(after, on_bf16) < 0.95 * before and reloaded == pytest.approx(after, rel=0.01)
 
