@@ -126,6 +126,7 @@ def test_a_shipped_recipe_runs_on_a_stand_in_from_any_folder(folder, path):
     words.save_pretrained("model")
     flags = ["--model_name_or_path", "model", "--max_steps", "1", "--output_dir", "out", "--logging_steps", "1"]
     flags += ["--per_device_train_batch_size", "8", "--gradient_accumulation_steps", "1"]
+    flags += ["--num_processes", "1", "--expert_parallel_size", "1"]
     flags += ["--max_completion_length", "4"] * (method == "grpo")
     if not values["dataset_name"].startswith("data/"):
         flags += ["--dataset_name", str(SHIPPED / "data/arithmetic_test.jsonl")]

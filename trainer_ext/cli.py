@@ -10,8 +10,8 @@ from .messages import InputError, RewardError, logger, printable
 
 FORMATS = ("auto", "bf16", "fp8", "nvfp4", "mxfp4")
 KEYS = """Every key of a recipe is also a flag, which overrides the file: --learning_rate 1e-5. The keys are those of
-`trl {0}`, and: weight_format, fp8_activations, kv_cache_dtype, routing_replay, num_processes,
-eval_dataset_name, prompt_column, answer_column, prompt_as_chat, system_prompt and tools."""
+`trl {0}`, and: weight_format, fp8_activations, kv_cache_dtype, routing_replay, expert_parallel_size,
+num_processes, eval_dataset_name, prompt_column, answer_column, prompt_as_chat, system_prompt and tools."""
 
 
 def _positive(text: str) -> int:
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--lora-rank", type=_positive, default=16)
     doctor.add_argument("--completions", type=_positive, default=64, help="in one rollout (default: 64)")
     doctor.add_argument("--tokens", type=_positive, default=768, help="of a prompt and its completion (default: 768)")
+    doctor.add_argument("--ranks", type=_positive, default=1, help="GPUs that divide the experts; figures are for each")
     other = doctor.add_argument_group("to describe another machine")
     other.add_argument("--platform", choices=("cuda", "rocm", "xpu", "cpu"))
     other.add_argument("--device", help="the driver's name, such as 'NVIDIA H200 NVL'")
@@ -47,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     tune = command("tune", "Measure the best kernel tiles for a model on this GPU.")
     tune.add_argument("--model", required=True, help="a Hub name or a folder; only its config is read")
     tune.add_argument("--weight-format", choices=FORMATS, default="auto")
+    tune.add_argument("--ranks", type=_positive, default=1, help="GPUs that will divide the experts")
 
     evaluate = command("eval", "Run lm-evaluation-harness tasks, and compare them with expected scores.")
     given = evaluate.add_mutually_exclusive_group(required=True)

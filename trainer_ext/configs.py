@@ -26,6 +26,9 @@ class _Shared:
     routing_replay: bool = field(
         default=True, metadata={"help": "GRPO's update sends each token to the experts that its rollout chose."}
     )
+    expert_parallel_size: int = field(
+        default=1, metadata={"help": "The experts are divided among this many processes."}
+    )
     use_cpu: bool | None = field(default=None, metadata={"help": "By default, true if there is no GPU."})
 
     def __post_init__(self) -> None:
@@ -48,12 +51,12 @@ class ModelConfig(trl.ModelConfig):
 
 @dataclass
 class SFTConfig(_Shared, trl.SFTConfig):
-    """`trl.SFTConfig`, with `weight_format` and `fp8_activations`."""
+    """`trl.SFTConfig`, with `weight_format`, `fp8_activations` and `expert_parallel_size`."""
 
 
 @dataclass
 class GRPOConfig(_Shared, trl.GRPOConfig):
-    """`trl.GRPOConfig`, with `weight_format`, `fp8_activations`, `kv_cache_dtype` and `routing_replay`."""
+    """`trl.GRPOConfig`, with the settings that `SFTConfig` adds, `kv_cache_dtype` and `routing_replay`."""
 
     vllm_importance_sampling_mode: str = field(
         default="token_truncate",

@@ -12,6 +12,7 @@ from .loading.model import adopt
 from .messages import InputError, printable, say_once
 from .rollout.engine import KeptPages, roll_out
 from .rollout.generation import checked_prompts, context_of, read_sampling, row_limit, set_options, vocabulary_size
+from .rollout.sampling import Row
 from .training.base import TrainerBase, bound, default_output_dir
 from .training.checks import GRPO_CHOICES, check_arguments, check_columns, without_long_prompts
 from .training.mismatch import log_mismatch
@@ -89,19 +90,33 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
         if images and any(images):
+            if self._peers.size > 1:
+                raise InputError("Prompts with images do not work with expert_parallel_size.")
             say_once("Prompts with images generate through transformers' cache, which is slower.")
             return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
         options = set_options(self.generation_config)
         prompts = checked_prompts(self.model, prompt_ids)
         rows = self._turns.start(prompts, [row_limit(self.model, prompt, options) for prompt in prompts])
         if rows:
-            how, cache = (
-                read_sampling(options, vocabulary_size(self.model)),
-                getattr(self.args, "kv_cache_dtype", "auto"),
-            )
-            progress = not self.args.disable_tqdm and self.is_local_process_zero()
-            roll_out(self.model, rows, how, cache, record=True, progress=progress, kept=self._turns.kept)
+            self._roll_out(rows)
         return [list(row.tokens) for row in rows], [list(row.logprobs) for row in rows], None
+
+    def _roll_out(self, rows: list[Row]) -> bool:
+        """False if no process that shares our experts has a row."""
+        if not self._peers.any(rows):
+            return False
+        how = read_sampling(set_options(self.generation_config), vocabulary_size(self.model))
+        cache, kept = getattr(self.args, "kv_cache_dtype", "auto"), self._turns.kept if rows else None
+        progress = not self.args.disable_tqdm and self.is_local_process_zero()
+        roll_out(self.model, rows, how, cache, record=True, progress=progress, kept=kept)
+        return True
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._tool_call_loop(*args, **kwargs)
+        # Other processes may have more turns to take, and need our experts for them.
+        while self._roll_out([]):
+            pass
+        return result
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         plain, dataset = self.reward_funcs, self.train_dataset if self.model.training else self.eval_dataset
@@ -232,6 +247,11 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
                     {key: each.to(self.args.device) if isinstance(each, Tensor) else each for key, each in b.items()}
                     for b in state["batches"]
                 ]  # fmt: skip
+        if checkpoint and self._buffered_inputs is None and any(Path(checkpoint).glob("rollouts_*.pt")):
+            say_once(
+                "The batches or the number of processes differ from the checkpoint's, so the run starts with fresh"
+                " rollouts and will not repeat the earlier one's samples."
+            )
 
 
 def _check(config: Any, given: dict[str, Any]) -> None:

@@ -50,8 +50,8 @@ def _report(options: Namespace) -> dict[str, Any]:
 
         source = read_source(options.model)
         model, format = source.skeleton(), source.format(format)
-        shapes = [layer.shape for layer in layers_of(model, format)]
-        estimate = estimate_memory(model, format, options.lora_rank, options.completions, options.tokens)
+        shapes = [layer.shape for layer in layers_of(model, format, options.ranks)]
+        estimate = estimate_memory(model, format, options.lora_rank, options.completions, options.tokens, options.ranks)
     else:
         # Qwen3-30B-A3B's experts and query projection.
         shapes = [Shape(*sizes, format.replace("auto", "bf16")) for sizes in ((128, 768, 0), (0, 4096, 2048))]
@@ -81,6 +81,7 @@ def _report(options: Namespace) -> dict[str, Any]:
         report["model"] = {
             "name": options.model,
             "weight_format": format,
+            "ranks": options.ranks,
             **sizes,
             "fits": fits,
         }
@@ -97,9 +98,10 @@ def _for_people(report: dict[str, Any]) -> str:
     lines += ["Defaults for FP8 models:" + " none apply" * (not report["env"])]
     lines += [f"  {name}={value}: {report['env_reasons'][name]}" for name, value in report["env"].items()]
     if model := report.get("model"):
-        lines += [f"Estimated memory for {model['name']} in {model['weight_format']}:"]
+        each_rank = f", on each of {model['ranks']} ranks" * (model["ranks"] > 1)
+        lines += [f"Estimated memory for {model['name']} in {model['weight_format']}{each_rank}:"]
         lines += [f"  {key[:-4].replace('_', ' '):11}{size:8.2f} GiB" for key, size in model.items() if "_gib" in key]
-        advice = "Try --weight-format fp8 or nvfp4, a lower --lora-rank, or fewer --completions."
+        advice = "Try --weight-format fp8 or nvfp4, more --ranks, a lower --lora-rank, or fewer --completions."
         verdicts = {
             True: "It fits.",
             False: f"It does not fit. {advice}",

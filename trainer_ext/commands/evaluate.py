@@ -20,10 +20,20 @@ def run(options: Namespace) -> int:
     if output.is_dir() or not output.parent.is_dir() or output.resolve() in [path.resolve() for path in paths]:
         raise InputError(f"--output must be a file of its own in a folder that exists, and {output} is not.")
     from ..evaluation.tasks import load_tasks
+    from ..layers.peers import whole_launch
 
-    reports = []
-    for path, gate, tasks in zip(paths, gates, [load_tasks(gate) for gate in gates], strict=True):
-        results = _measure(gate, tasks, options.adapter)
+    with whole_launch() as peers:
+        return _run_gates(options, paths, gates, [load_tasks(gate) for gate in gates], peers)
+
+
+def _run_gates(options: Namespace, paths: list[Path], gates: list[Gate], loaded: list[Any], peers: Any) -> int:
+    output, reports, passed = Path(options.output), [], True
+    for path, gate, tasks in zip(paths, gates, loaded, strict=True):
+        measured = _measure(gate, tasks, options.adapter, peers)
+        gc.collect()
+        if peers.rank:
+            continue
+        results = measured["results"]
         scores = list(_compare(gate, tasks, results))
         reports.append(
             {
@@ -40,16 +50,15 @@ def run(options: Namespace) -> int:
         for score in scores:
             line = "  {task} {metric}: expected {expected:.4g}, measured {measured:.4g}".format(**score)
             print(printable(line), "pass" if score["passed"] else "MISS")
-        gc.collect()
     return 0 if passed else 1
 
 
-def _measure(gate: Gate, tasks: Any, adapter: str | None) -> dict[str, Any]:
+def _measure(gate: Gate, tasks: Any, adapter: str | None, peers: Any) -> Any:
     from lm_eval import simple_evaluate
     from transformers import AutoTokenizer
 
     from ..evaluation.harness import EngineLM
-    from ..loading.model import load_model
+    from ..loading.model import load_among
     from ..loading.source import read_source
 
     read_source(gate.model_name)
@@ -57,13 +66,13 @@ def _measure(gate: Gate, tasks: Any, adapter: str | None) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(trained or gate.model_name)
     if gate.apply_chat_template and not tokenizer.chat_template:
         raise InputError(f"`apply_chat_template` is set, and {gate.model_name} has no chat template.")
-    model = load_model(gate.model_name, adapter=adapter, weight_format=gate.weight_format)
+    model = load_among(peers, gate.model_name, None, adapter, gate.weight_format, None, {})
     return simple_evaluate(
         EngineLM(model, tokenizer, gate.max_model_len, gate.kv_cache_dtype), tasks=tasks.loaded,
         task_manager=tasks.manager, num_fewshot=gate.num_fewshot, limit=gate.limit, gen_kwargs=gate.gen_kwargs,
         apply_chat_template=gate.apply_chat_template, fewshot_as_multiturn=gate.fewshot_as_multiturn,
         log_samples=False, bootstrap_iters=1000,
-    )["results"]  # fmt: skip
+    )  # fmt: skip
 
 
 def _compare(gate: Gate, tasks: Any, results: dict[str, Any]) -> Any:

@@ -20,7 +20,8 @@ def run(options: Namespace) -> None:
         user_tables().mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"The tables' folder cannot be made: {error}. TRAINER_EXT_TABLES names another.") from error
-    tables = [Table.open(each, chip(detect(device)), user_tables()) for each in layers_of(source.skeleton(), format)]
+    layers = layers_of(source.skeleton(), format, options.ranks)
+    tables = [Table.open(each, chip(detect(device)), user_tables()) for each in layers]
     tune(tables, device)
     for table in tables:
         print(f"{table.path}: {table.gain():.2f}x the heuristic's speed (the geometric mean over steps and sizes)")

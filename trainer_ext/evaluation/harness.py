@@ -10,6 +10,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from tqdm.auto import tqdm
 
+from ..layers.experts import peers_of
 from ..messages import logger
 from ..rollout.engine import roll_out
 from ..rollout.generation import checked_prompts, context_of, read_sampling, set_options, vocabulary_size
@@ -23,11 +24,14 @@ Pair = tuple[list[int], list[int]]
 
 
 class EngineLM(HFLM):
+    """Where the experts are divided, every process runs the harness, and they split each list of requests."""
+
     def __init__(self, model: Any, tokenizer: Any, max_length: int, kv_cache_dtype: str) -> None:
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         length = min(max_length, context_of(model) or max_length)
         super().__init__(base, backend="causal", tokenizer=tokenizer, max_length=length)
         self.policy, self.kv_cache_dtype, self.packs = model.eval(), kv_cache_dtype, can_pack(model)
+        self.peers = peers_of(model)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         groups, texts = defaultdict(list), [""] * len(requests)
@@ -49,9 +53,12 @@ class EngineLM(HFLM):
                 )
             ]
             how = read_sampling(options, vocabulary_size(self.model))
-            roll_out(self.policy, rows, how, self.kv_cache_dtype, progress=not disable_tqdm)
-            for index, row in zip(indices, rows, strict=True):
-                texts[index] = postprocess_generated_text(self.tok_decode(row.tokens), until, None)
+            own, quiet = slice(self.peers.rank, None, self.peers.size), disable_tqdm or self.peers.rank
+            roll_out(self.policy, rows[own], how, self.kv_cache_dtype, progress=not quiet)
+            for index, tokens in self.peers.pooled(
+                [*zip(indices[own], (row.tokens for row in rows[own]), strict=True)]
+            ):
+                texts[index] = postprocess_generated_text(self.tok_decode(tokens), until, None)
         return texts
 
     def _has_stop_text(self, until: list[str], tokens: list[int]) -> bool:
@@ -62,8 +69,10 @@ class EngineLM(HFLM):
     def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False, **_: Any) -> list[Any]:
         pairs = [(context[-max(1, self.max_length + 1 - len(ending)) :], ending) for _, context, ending in requests]
         _report_cut(sum(pair[0] != request[1] for pair, request in zip(pairs, requests, strict=True)), len(pairs))
-        results: list[Any] = [None] * len(pairs)
-        for batch in tqdm(list(_batches(pairs)), "Log-likelihoods", disable=disable_tqdm, leave=False):
+        batches, results, peers = list(_batches(pairs)), [], self.peers
+        # Each process has to run as many batches as the others.
+        batches = (batches + [[0]] * (-len(batches) % peers.size))[peers.rank :: peers.size]
+        for batch in tqdm(batches, "Log-likelihoods", disable=disable_tqdm or peers.rank > 0, leave=False):
             left, right = (max(len(pairs[index][side]) for index in batch) for side in (0, 1))
             ids = torch.full((len(batch), left + right), -1)
             for row, (context, ending) in zip(ids, (pairs[index] for index in batch), strict=True):
@@ -71,8 +80,8 @@ class EngineLM(HFLM):
             ids = ids.to(self.device)
             scored = score(self.policy, ids.clamp(min=0), (ids >= 0).long(), right, pack=self.packs, greedy=True)
             for index, total, greedy in zip(batch, scored.logprobs.sum(1).tolist(), scored.greedy or (), strict=True):
-                results[index] = total, greedy
-        return results
+                results.append((index, (total, greedy)))
+        return [result for _, result in sorted(dict(peers.pooled(results)).items())]
 
 
 def _batches(pairs: list[Pair]) -> Iterator[list[int]]:

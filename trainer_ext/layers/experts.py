@@ -1,6 +1,7 @@
 """Our entry in transformers' experts registry."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ..formats.tensor import QuantisedTensor, rounds_activations, stored_weight
 from ..kernels import experts_torch
 from ..kernels.operands import Activation, Lora, Projection
 from ..messages import say_once
+from .peers import ALONE, Peers
 
 IMPLEMENTATION = "trainer_ext"
 
@@ -27,6 +29,16 @@ def experts_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def weight_names(module: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def peers_of(model: nn.Module) -> Peers:
+    """The processes that divide the experts of a model, or of one layer."""
+    return next((vars(module).get("peers", ALONE) for _, module in experts_modules(model)), ALONE)
+
+
+def expert_count(module: nn.Module) -> int:
+    """Those in other processes included."""
+    return len(module.get_parameter("down_proj")) * peers_of(module).size
 
 
 def fused_activation(module: nn.Module) -> Activation | None:
@@ -47,7 +59,14 @@ def experts_forward(
     self: nn.Module, x: Tensor, ids: Tensor, weights: Tensor, adapters: dict[str, Lora] | None = None
 ) -> Tensor:
     """`adapters`, by parameter name, come from the wrappers in `lora.py`."""
-    adapters, names = adapters or {}, weight_names(self)
+    own = partial(_own_experts, self, adapters or {})
+    if peers := vars(self).get("peers"):
+        return peers.exchange(own, len(self.get_parameter("down_proj")), x, ids, weights)
+    return own(x, ids, weights)
+
+
+def _own_experts(self: nn.Module, adapters: dict[str, Lora], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    names = weight_names(self)
     base = [getattr(self, name) for name in names]
     biases = [getattr(self, f"{name}_bias") if self.has_bias else None for name in names]
     trained = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in base + biases)

@@ -3,6 +3,7 @@
 Parameters keep PEFT's names and layout, so adapters move freely between us and stock PEFT.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from ..kernels.operands import Lora
 from ..messages import say_once
 from .dense import Linear
-from .experts import IMPLEMENTATION, is_experts, weight_names
+from .experts import IMPLEMENTATION, is_experts, peers_of, weight_names
 
 
 class Factors(peft_layers.LoraLayer):
@@ -37,6 +38,27 @@ class Factors(peft_layers.LoraLayer):
         return Lora(torch.cat([p.a for p in parts], 1), torch.cat([p.b * p.scale for p in parts], 1), 1.0)
 
 
+@dataclass(frozen=True)
+class Share:
+    """The part of a factor that belongs to one process's `count` experts. `side` is lora_A or lora_B."""
+
+    side: str
+    count: int
+    rank: int
+    size: int
+
+    def of(self, whole: Tensor) -> Tensor:
+        if self.side == "lora_A":
+            return whole.unflatten(0, (self.size, -1))[self.rank].clone()
+        return whole.unflatten(1, (-1, self.size, self.count))[:, :, self.rank].flatten(1).clone()
+
+    def joined(self, pieces: Tensor) -> Tensor:
+        """From every process's part, stacked."""
+        if self.side == "lora_A":
+            return pieces.flatten(0, 1)
+        return pieces.unflatten(2, (-1, self.count)).permute(1, 2, 0, 3).flatten(1)
+
+
 class ParamWrapper(peft_layers.ParamWrapper, Factors):
     """One expert parameter's adapter. PEFT recognises nested wrappers by this class name."""
 
@@ -48,6 +70,41 @@ class ParamWrapper(peft_layers.ParamWrapper, Factors):
             adapters = {**kwargs.pop("adapters", {}), self.parameter_name: self.packed or self.factors()}
             return self.base_layer(x, *args, adapters=adapters, **kwargs)
         return super().forward(x, *args, **kwargs)
+
+    def shares(self, adapter: str) -> dict[Tensor, Share]:
+        peers, sides = peers_of(self.get_base_layer()), ("lora_A", "lora_B")
+        return {
+            getattr(self, side)[adapter].weight: Share(side, self.num_experts, peers.rank, peers.size)
+            for side in (sides if peers.size > 1 else ())
+        }
+
+    def drop_others(self, adapter: str) -> None:
+        for weight, share in self.shares(adapter).items():
+            weight.data = share.of(weight.data)
+
+    def update_layer(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        """A new adapter is drawn for all the experts, so that it does not depend on how they are divided."""
+        own = self.num_experts
+        self.num_experts = own * peers_of(self.get_base_layer()).size
+        try:
+            super().update_layer(adapter_name, *args, **kwargs)
+        finally:
+            self.num_experts = own
+        self.drop_others(adapter_name)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for adapter in self.lora_A:
+            for weight, share in self.shares(adapter).items():
+                key = f"{prefix}{share.side}.{adapter}.weight"
+                if key in state and state[key].numel() == weight.numel() * share.size:
+                    state[key] = share.of(state[key])
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def shares(model: nn.Module) -> dict[Tensor, Share]:
+    """The adapter weights of which this process holds only a part."""
+    wrappers = (module for module in model.modules() if isinstance(module, ParamWrapper))
+    return {weight: share for each in wrappers for name in each.lora_A for weight, share in each.shares(name).items()}
 
 
 class LoraLinear(peft_layers.Linear, Factors):

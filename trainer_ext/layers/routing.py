@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..backends import ops
-from .experts import experts_modules
+from .experts import expert_count, experts_modules
 
 FREE = -1
 
@@ -108,6 +108,6 @@ def watch_routers(model: nn.Module) -> None:
         if any(isinstance(getattr(hook, "__self__", None), _RouterHooks) for hook in router._forward_hooks.values()):
             continue
         top_k = getattr(router, "top_k", None) or getattr(experts.config, "num_experts_per_tok", None)
-        hooks = _RouterHooks(layer, experts.get_parameter("down_proj").shape[0], top_k)
+        hooks = _RouterHooks(layer, expert_count(experts), top_k)
         router.register_forward_pre_hook(hooks.enter)
         router.register_forward_hook(hooks.leave, always_call=True)

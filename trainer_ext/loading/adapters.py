@@ -12,7 +12,8 @@ from peft.utils.transformers_weight_conversion import convert_peft_config_for_tr
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..layers.lora import set_dense_dropout
+from ..layers.experts import peers_of
+from ..layers.lora import set_dense_dropout, use_our_lora
 from ..messages import InputError, say_once
 from .per_expert import fuse_experts
 
@@ -56,6 +57,7 @@ def attach_adapter(model: Any, saved: SavedAdapter) -> Any:
     if isinstance(config, LoraConfig):
         _turn_old_layout(model, saved, {} if fused_here else tensors)
         config.peft_version = config._get_peft_version()
+        use_our_lora(model)
     try:
         result = set_peft_model_state_dict(model, tensors)
     except RuntimeError as error:
@@ -106,6 +108,6 @@ def _turn_old_layout(model: Any, saved: SavedAdapter, tensors: dict[str, Tensor]
             )
         if True in said:
             say_once(f"{saved.name} was saved by an older PEFT, so its expert tensors are turned to today's layout.")
-            count = layer.num_experts
+            count = layer.num_experts * peers_of(layer).size
             tensors[f"{name}.lora_A.weight"] = b.unflatten(1, (-1, count)).permute(2, 1, 0).flatten(0, 1)
             tensors[f"{name}.lora_B.weight"] = a.unflatten(0, (count, -1)).permute(2, 1, 0).flatten(1)

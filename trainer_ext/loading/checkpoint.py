@@ -14,9 +14,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ..kernels.codes import BLOCKS, E4M3
 from ..kernels.operands import Weight
 from ..messages import InputError
-from .quantise import Slot, joined
+from .quantise import Slot, joined, some_of
 from .schemes import Scheme
 
+ALL = slice(None)
 CODE_TYPES = {"F8_E4M3", "U8"}
 FLOAT_TYPES = {"BF16", "F16", "F32", "F64"}
 PACKED = re.compile(r"(?<=\.weight)_packed$|(?<=_proj)_blocks$")
@@ -87,21 +88,23 @@ class Checkpoint:
                 raise InputError(f"{key} is stored as {self.dtype(key)}, which does not fit the checkpoint's scheme.")
         return True in kinds
 
-    def floats(self, name: str, slot: Slot, sources: list[Source]) -> Tensor:
-        """[E, out, in], on the host."""
+    def floats(self, name: str, slot: Slot, sources: list[Source], own: slice = ALL) -> Tensor:
+        """[E, out, in] for the experts in `own`, on the host. The file is mapped, so the others are not read."""
         if sources[0].expert is None:
             values = self._shaped(sources[0].key, slot.shape)
-            return values[None] if values.ndim == 2 else values.mT if slot.transposed else values
-        count, rows, columns = slot.stack_shape
-        _require_every_expert(name, slot, sources)
-        return torch.stack([self._shaped(s.key, (rows // slot.parts, columns)) for s in sources]).view(count, rows, -1)
+            return (values[None] if values.ndim == 2 else values.mT if slot.transposed else values)[own]
+        _, rows, columns = slot.stack_shape
+        pieces = [self._shaped(s.key, (rows // slot.parts, columns)) for s in _by_expert(name, slot, sources, own)]
+        return torch.stack(pieces).view(-1, rows, columns)
 
-    def codes(self, name: str, slot: Slot, sources: list[Source], scheme: Scheme, device: torch.device) -> Weight:
-        count, rows, _ = slot.stack_shape
+    def codes(
+        self, name: str, slot: Slot, sources: list[Source], scheme: Scheme, device: torch.device, own: slice = ALL
+    ) -> Weight:
+        count, rows = len(range(slot.stack_shape[0])[own]), slot.stack_shape[1]
         if sources[0].expert is None:
-            return _in_parts(sources[0].key, joined([self.piece(slot, sources[0], scheme)], count, device), slot.parts)
-        _require_every_expert(name, slot, sources)
-        pieces = [self.piece(slot, source, scheme) for source in sources]
+            whole = self.piece(slot, sources[0], scheme)
+            return _in_parts(sources[0].key, joined([some_of(whole, own)], count, device), slot.parts)
+        pieces = [self.piece(slot, source, scheme) for source in _by_expert(name, slot, sources, own)]
         if len({(piece.format, piece.block) for piece in pieces}) > 1:
             raise InputError(f"The experts of {name} are stored in different formats.")
         stack = joined(pieces, len(pieces), device)
@@ -186,12 +189,14 @@ def _finite(key: str, scale: Tensor) -> Tensor:
     return scale
 
 
-def _require_every_expert(name: str, slot: Slot, sources: list[Source]) -> None:
+def _by_expert(name: str, slot: Slot, sources: list[Source], own: slice) -> list[Source]:
+    """The sources of the experts in `own`, once every expert is known to have its own."""
     wanted = [(expert, part) for expert in range(slot.shape[0]) for part in range(slot.parts)]
     found = [(source.expert, source.part) for source in sources]
     if found != wanted:
         expert = min(set(found) ^ set(wanted), default=found[0])[0]
         raise InputError(f"The checkpoint's tensors for expert {expert} of {name} do not match the model's config.")
+    return [source for source in sources if source.expert in range(slot.shape[0])[own]]
 
 
 def _in_parts(key: str, weight: Weight, parts: int) -> Weight:

@@ -5,6 +5,7 @@ from typing import Any
 from peft import LoraConfig
 
 from ..kernels.tiles import WEIGHT_BYTES
+from ..layers.experts import experts_modules
 from .quantise import Slot, kernel_weights
 from .targets import resolve_targets
 
@@ -12,22 +13,26 @@ MICRO_BATCH_TOKENS = 6144
 CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the allocator's slack.
 
 
-def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int) -> dict[str, float]:
+def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int, ranks: int) -> dict[str, float]:
     """Bytes by use, for the default LoRA targets, Adam and activation checkpointing.
 
     The cache is counted as if no prompt were shared. It is gone before the update, whose work space reuses it.
+    `ranks` divide the experts, and each has `rows` of its own.
     """
     config, itemsize = model.config.get_text_config(), model.dtype.itemsize
     lora: Any = resolve_targets(LoraConfig(r=rank), model)[0]
     targets = (*(f".{t}.weight" for t in lora.target_modules), *(f".{t}" for t in lora.target_parameters or ()))
     quantised, weights, adapted = set(kernel_weights(model)) if format != "bf16" else set(), 0.0, 0.0
+    experts = dict(experts_modules(model))
     for name, parameter in model.named_parameters():
-        weights += parameter.numel() * (WEIGHT_BYTES[format] if name in quantised else itemsize)
+        share = 1 / ranks if name.rpartition(".")[0] in experts else 1
+        weights += share * parameter.numel() * (WEIGHT_BYTES[format] if name in quantised else itemsize)
         if f".{name}".endswith(targets):
             count, height, width = Slot.of(model, name).stack_shape
-            adapted += count * rank * (height + width)
+            adapted += share * count * rank * (height + width)
     # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
-    copies = config.num_hidden_layers + 6 * (getattr(config, "num_experts_per_tok", None) or 4)
+    # An exchange holds those rows as sent and as received, in each direction.
+    copies = config.num_hidden_layers + (6 if ranks == 1 else 10) * (getattr(config, "num_experts_per_tok", None) or 4)
     activations = max(MICRO_BATCH_TOKENS, tokens) * config.hidden_size * itemsize * copies
     cache = rows * tokens * _cached_values(config) * itemsize
     return {

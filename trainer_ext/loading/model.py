@@ -12,14 +12,16 @@ from ..backends.device import default_device, detect
 from ..formats.tensor import QuantisedTensor, format_of
 from ..layers.attention import other_layer_kinds
 from ..layers.dense import use_our_dense_layers
-from ..layers.experts import experts_modules, use_our_experts
+from ..layers.experts import expert_count, experts_modules, peers_of, use_our_experts
 from ..layers.fused_attention import use_fused_attention
 from ..layers.lora import set_dense_dropout, use_our_lora
+from ..layers.peers import ALONE, Peers
 from ..layers.recompute import pin_recomputation
 from ..layers.routing import watch_routers
 from ..messages import InputError, say_once
 from . import quantizer
 from .adapters import attach_adapter, read_adapter
+from .divide import adapt_own_experts, check_divisible, divide
 from .quantise import quantise_model
 from .source import Source, read_source
 from .targets import resolve_targets
@@ -40,13 +42,23 @@ def load_model(
     adapter; `adapter` loads a saved one, trainable. `weight_format` is auto (the checkpoint's own), bf16, fp8,
     nvfp4 or mxfp4. `fp8_activations` rounds the inputs of FP8 weights to FP8 too.
     """
+    return load_among(
+        ALONE, name_or_model, peft_config, adapter, weight_format, fp8_activations, from_pretrained_kwargs
+    )
+
+
+def load_among(
+    peers: Peers, name_or_model: Any, peft_config: PeftConfig | None, adapter: str | os.PathLike[str] | None,
+    weight_format: str, fp8_activations: bool | None, options: dict[str, Any],
+) -> Any:  # fmt: skip
+    """`load_model`, with the experts divided among `peers`."""
     if peft_config is not None and adapter is not None:
         raise InputError("Give `peft_config` for a new adapter or `adapter` for a saved one, not both.")
     if adapter is not None and isinstance(name_or_model, PeftModel):
         raise InputError("The model already has an adapter, so `adapter` cannot add one. Pass its base model.")
     saved = None if adapter is None else read_adapter(os.fspath(adapter))
     model, resolved, dropout = load_base(
-        name_or_model, peft_config, weight_format, fp8_activations, from_pretrained_kwargs
+        name_or_model, peft_config, weight_format, fp8_activations, options, peers=peers
     )
     if resolved:
         model = get_peft_model(model, resolved)
@@ -58,7 +70,7 @@ def load_model(
 
 def load_base(
     name_or_model: Any, peft_config: PeftConfig | None, weight_format: str, fp8_activations: bool | None,
-    options: dict[str, Any], train_on: torch.device | None = None,
+    options: dict[str, Any], train_on: torch.device | None = None, peers: Peers = ALONE,
 ) -> tuple[Any, PeftConfig | None, float]:  # fmt: skip
     """The model in its format, and `resolve_targets`' results. What can be refused is, before any weight loads."""
     if weight_format not in ("auto", *FORMATS):
@@ -86,12 +98,24 @@ def load_base(
             raise InputError(f"fp8_activations needs FP8 weights, and these are {format}.")
         require_fp8_hardware(detect(train_on or default_device()), "fp8_activations", "fp8_activations=false")
     resolved, dropout = (None, 0.0) if peft_config is None else resolve_targets(peft_config, model, format != "bf16")
+    counts = {}
+    if peers is not ALONE and peers is not peers_of(model):
+        check_divisible(model, peers.size)
+        counts = {name: expert_count(module) for name, module in experts_modules(model)}
 
     apply_safe_defaults(format)
     if source:
-        settings = quantizer.Quantisation(format, bool(fp8_activations), None if foreign else source.scheme)
-        model = _from_pretrained(source, model, foreign or (settings if {format, stored} != {"bf16"} else None))
-    elif format != stored:
+        own = {name: peers.own(count) for name, count in counts.items()}
+        settings = quantizer.Quantisation(format, bool(fp8_activations), None if foreign else source.scheme, own)
+        ours = own or {format, stored} != {"bf16"}
+        model = _from_pretrained(source, model, foreign or (settings if ours else None))
+    if counts:
+        divide(model, peers, list(counts.values()), from_checkpoint=source is not None)
+    if resolved:
+        adapt_own_experts(resolved, model)
+    if source:
+        return model, resolved, dropout
+    if format != stored:
         base = model.get_base_model() if has_adapter else model
         device = train_on or (default_device() if model.device.type == "cpu" else model.device)
         quantise_model(base, format, bool(fp8_activations), device)
@@ -154,9 +178,10 @@ def _from_pretrained(source: Source, skeleton: Any, quantisation: Any) -> Any:
         options.setdefault("use_kernels", False)
     if isinstance(quantisation, quantizer.Quantisation):
         quantizer.register()
-        if quantisation.weight_format == "bf16":
+        if quantisation.weight_format == "bf16" and quantisation.stored:
             say_once(f"weight_format=bf16: all of {source.name} is dequantised, which takes 2 to 4 times the memory.")
-        if not (options.get("dtype") or options.get("torch_dtype") or source.config.dtype):
+        quantised = quantisation.stored or quantisation.weight_format != "bf16"
+        if quantised and not (options.get("dtype") or options.get("torch_dtype") or source.config.dtype):
             options["dtype"] = torch.bfloat16
     try:
         return source.architecture.from_pretrained(source.name, config=source.config, **options)

@@ -10,7 +10,7 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 
 from ..kernels.operands import Lora
-from ..layers.experts import experts_modules, weight_names
+from ..layers.experts import expert_count, experts_modules, weight_names
 from ..messages import InputError
 
 PREFIX = "base_model.model."
@@ -75,7 +75,8 @@ def _scale(config: LoraConfig, module: str, rank: int) -> float:
 
 def _stacked(path: str, stack: Any, name: str, parts: list[dict[int, Lora]]) -> Lora:
     """Gate and up share their rank where they share their A. An expert that is left out gets zeros."""
-    count, rows, columns = (stack.get_parameter(name).mT if stack.is_transposed else stack.get_parameter(name)).shape
+    count, sides = expert_count(stack), stack.get_parameter(name).shape[1:]
+    rows, columns = reversed(sides) if stack.is_transposed else sides
     height, given = rows // len(parts), [lora for part in parts for lora in part.values()]
     rank, scale = max(len(lora.a) for lora in given), given[0].scale
     a, b = torch.zeros(count, len(parts), rank, columns), torch.zeros(count, len(parts), rank, len(parts), height)

@@ -47,12 +47,19 @@ class Slot:
         count, rows, columns = (1, *self.shape)[-3:]
         return (count, columns, rows) if self.transposed else (count, rows, columns)
 
+    def part(self, own: slice) -> "Slot":
+        """For some of its experts."""
+        return replace(self, shape=torch.Size((own.stop - own.start, *self.shape[1:])))
+
     def hold(self, weight: Weight, fp8_activations: bool) -> None:
         tensor = QuantisedTensor(weight, self.shape, self.dtype, fp8_activations)
         setattr(self.module, self.attribute, nn.Parameter(tensor, requires_grad=False))
 
     def hold_decoded(self, weight: Weight) -> None:
         stack = torch.stack([codes.decode(weight, expert).to(self.dtype) for expert in range(len(weight.data))])
+        self.hold_floats(stack)
+
+    def hold_floats(self, stack: Tensor) -> None:
         values = (stack.mT if self.transposed else stack).reshape(self.shape).contiguous()
         setattr(self.module, self.attribute, nn.Parameter(values))
 
@@ -80,6 +87,11 @@ def slots_to_round(model: nn.Module, format: str) -> dict[str, Slot]:
             )
         say_once(f"Layers with {slot.stack_shape[2]} inputs stay unquantised: {format} needs a multiple of {group}.")
     return slots
+
+
+def some_of(weight: Weight, own: slice) -> Weight:
+    held = {name: getattr(weight, name) for name in ("data", "scale", "part_scale")}
+    return replace(weight, **{name: tensor[own] for name, tensor in held.items() if tensor is not None})
 
 
 def joined(weights: Iterable[Weight], count: int, device: torch.device) -> Weight:

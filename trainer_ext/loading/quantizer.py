@@ -1,4 +1,4 @@
-"""Our entry in transformers' quantizer registry: it takes the quantised weights out of `from_pretrained`'s hands."""
+"""Our entry in transformers' quantizer registry: it takes quantised or divided weights from `from_pretrained`."""
 
 import re
 from functools import cache
@@ -9,7 +9,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..messages import say_once
-from .checkpoint import COMPANION, Checkpoint
+from .checkpoint import ALL, COMPANION, Checkpoint
 from .quantise import Slot, kernel_weights, quantise_model, rounded, slots_to_round
 from .schemes import Scheme
 
@@ -17,14 +17,20 @@ METHOD = "trainer_ext"
 
 
 class Quantisation(QuantizationConfigMixin):
-    """`weight_format` is what the model will hold. `stored` is the checkpoint's scheme, or None for floats."""
+    """`weight_format` is what the model will hold. `stored` is the checkpoint's scheme, or None for floats.
 
-    def __init__(self, weight_format: str, fp8_activations: bool, stored: Scheme | None = None, **_: Any) -> None:
+    `own` gives, by module name, the experts to read where they are divided.
+    """
+
+    def __init__(
+        self, weight_format: str, fp8_activations: bool, stored: Scheme | None = None,
+        own: dict[str, slice] | None = None, **_: Any,
+    ) -> None:  # fmt: skip
         self.quant_method, self.weight_format = METHOD, weight_format
-        self.fp8_activations, self.stored = fp8_activations, stored
+        self.fp8_activations, self.stored, self.own = fp8_activations, stored, own or {}
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "stored"}
+        return {name: value for name, value in vars(self).items() if name not in ("stored", "own")}
 
 
 class Quantizer(HfQuantizer):
@@ -39,8 +45,13 @@ class Quantizer(HfQuantizer):
         found = {name: sources for name, sources in self.checkpoint.sources(model).items() if sources}
         if wanted.stored:
             names = [name for name, sources in found.items() if self.checkpoint.is_quantised(sources)]
-        else:
+        elif wanted.weight_format != "bf16":
             names = [name for name in slots_to_round(model, wanted.weight_format) if name in found]
+        else:
+            names = []
+        divided = [name for name in kernel_weights(model) if name.rpartition(".")[0] in wanted.own and name in found]
+        self.floats = set(divided) - set(names)
+        names += sorted(self.floats)
         self.kept = set(kernel_weights(model)) if wanted.weight_format != "bf16" else set()
         self.plan = {name: (Slot.of(model, name), found[name]) for name in names}
         self.orders = {slot.module: list(slot.module._parameters) for slot, _sources in self.plan.values()}
@@ -54,15 +65,19 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         wanted, checkpoint = self.quantization_config, self.__dict__.pop("checkpoint")
         for name, (slot, sources) in self.__dict__.pop("plan").items():
-            device = _device_near(model, name)
-            if wanted.stored:
-                weight = checkpoint.codes(name, slot, sources, wanted.stored, device)
-            else:
-                weight = rounded(name, slot, checkpoint.floats(name, slot, sources), wanted.weight_format, device)
-            if name in self.kept:
-                slot.hold(weight, wanted.fp8_activations)
+            device, own = _device_near(model, name), wanted.own.get(name.rpartition(".")[0], ALL)
+            part = slot if own == ALL else slot.part(own)
+            if name in self.floats:
+                part.hold_floats(checkpoint.floats(name, slot, sources, own).to(device, slot.dtype, copy=True))
                 continue
-            slot.hold_decoded(weight)
+            if wanted.stored:
+                weight = checkpoint.codes(name, slot, sources, wanted.stored, device, own)
+            else:
+                weight = rounded(name, slot, checkpoint.floats(name, slot, sources, own), wanted.weight_format, device)
+            if name in self.kept:
+                part.hold(weight, wanted.fp8_activations)
+                continue
+            part.hold_decoded(weight)
             if self.kept:
                 pattern = re.sub(r"\d+", "*", name)
                 say_once(f"{pattern} is decoded to {slot.dtype}: only experts and linear layers stay quantised.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.pages import PagedRows, Pool
+from ..layers.peers import Peers
 from ..layers.routing import Routing, routed, stacked
 from ..messages import say_once
 from .attention import Layout, forward
@@ -32,8 +33,10 @@ class Decoder:
     It holds no reference to the model, which may so be freed together with its engine.
     """
 
-    def __init__(self, layout: Layout, pool: Pool, how: Sampling, table_width: int, graphed: bool) -> None:
-        self.layout, self.pool, self.how, self.graphed = layout, pool, how, graphed
+    def __init__(
+        self, layout: Layout, pool: Pool, how: Sampling, table_width: int, graphed: bool, peers: Peers
+    ) -> None:
+        self.layout, self.pool, self.how, self.graphed, self.peers = layout, pool, how, graphed, peers
         zeros = partial(torch.zeros, device=pool.address.device)
         self.tokens, self.keys = zeros(2, MOST_ROWS, dtype=torch.int64)
         self.lengths, self.shared, self.prompt_lengths, self.active = zeros(4, MOST_ROWS, dtype=torch.int32)
@@ -46,9 +49,9 @@ class Decoder:
         self.rows = self.size = 0
 
     def load(self, running: list[Running]) -> None:
-        """Make these the batch. Rows that pad it to a bucket stay on the first slot of page 0."""
-        self.rows = len(running)
-        self.size = next(size for size in BUCKETS if size >= self.rows) if self.graphed else self.rows
+        """Make these the batch. Rows that pad it to a bucket, or to a peer's size, stay on the first slot of page 0."""
+        self.rows, most = len(running), self.peers.largest(len(running))
+        self.size = next(size for size in BUCKETS if size >= most) if self.graphed else most
         states = [
             ((row.tokens or row.prompt)[-1], row.key, len(row.prompt) + len(row.tokens), shared, len(row.prompt), 1)
             for row, shared in ((each.row, each.prompt.shared) for each in running)
@@ -58,7 +61,7 @@ class Decoder:
         for buffer, column in zip(buffers, columns, strict=True):
             buffer[: self.size] = column
         pages = [each.prompt.pages + each.own_pages for each in running]
-        width = max(map(len, pages))
+        width = max(map(len, pages), default=1)
         self.table[: self.size, :width] = page_table(pages, self.size, width).to(self.table.device)
         if self.seen is not None:
             self.seen[: self.size] = False
@@ -83,7 +86,7 @@ class Decoder:
         tokens, lengths, shared = self.tokens[live], self.lengths[live], self.shared[live]
         rows = PagedRows(self.table[live], shared, lengths, self.starts[: self.size + 1], 1)
         positions = lengths - 1
-        with routed(Routing()) as routing:
+        with routed(Routing()) as routing, self.peers.equal_rows():
             logits = forward(model, tokens, positions.long(), partial(self.layout.attend, self.pool, rows))
         seen = None if self.seen is None else self.seen[live]
         written = lengths - self.prompt_lengths[live]

@@ -14,7 +14,7 @@ from ..kernels.codes import E4M3
 from ..kernels.operands import Lora
 from ..kernels.pages import PAGE, Pool
 from ..layers.attention import NeedsOwnAttention, attention_selected
-from ..layers.experts import experts_modules
+from ..layers.experts import expert_count, experts_modules, peers_of
 from ..messages import InputError, say_once
 from .attention import Layout, probe
 from .decoder import MOST_ROWS, Decoder
@@ -45,7 +45,10 @@ def roll_out(
     model: Any, rows: list[Row], how: Sampling, kv_cache_dtype: str = "auto", record: bool = False,
     progress: bool = True, kept: KeptPages | None = None,
 ) -> None:  # fmt: skip
-    """Fill in each row's tokens and log-probs, and with `record` its routes. `model` may be a PEFT model."""
+    """Fill in each row's tokens and log-probs, and with `record` its routes. `model` may be a PEFT model.
+
+    If its experts are divided, all their processes must call this together, with or without rows.
+    """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if kv_cache_dtype not in CACHE_DTYPES:
         raise InputError(f"kv_cache_dtype must be auto or fp8, not {kv_cache_dtype!r}.")
@@ -61,7 +64,7 @@ def roll_out(
             check_adapter_kind(model)
             config, index = base.config.get_text_config(), base.device.index
             with attention_selected(config), latents_kept(base), torch.accelerator.device_index(index):
-                engine.prepare(base, how, CACHE_DTYPES[kv_cache_dtype], max(map(pages_of, rows)))
+                engine.prepare(base, how, CACHE_DTYPES[kv_cache_dtype], max(map(pages_of, rows), default=0))
                 engine.run(base, rows, route_type, bar, kept)
         except NeedsOwnAttention as reason:
             if kv_cache_dtype != "auto":
@@ -71,7 +74,7 @@ def roll_out(
 
 
 def _route_type(model: Any) -> torch.dtype | None:
-    counts = [module.get_parameter("down_proj").shape[0] for _, module in experts_modules(model)]
+    counts = [expert_count(module) for _, module in experts_modules(model)]
     return (torch.uint8 if max(counts) <= 256 else torch.int16) if counts else None
 
 
@@ -92,13 +95,17 @@ class Engine:
         self.baked: list[Any] = []
 
     def prepare(self, model: Any, how: Sampling, cache_dtype: torch.dtype | None, row_pages: int) -> None:
-        baked = [how, cache_dtype, *fingerprint(model)]
-        if baked == self.baked and row_pages <= self.decoder.table.shape[1]:
+        baked, peers = [how, cache_dtype, *fingerprint(model)], peers_of(model)
+        # NCCL needs all its processes to capture a graph at the same step.
+        if not peers.any(baked != self.baked or row_pages > self.decoder.table.shape[1]):
             return
         device, self.layout = model.device, probe(model, cache_dtype)
         pool = Pool(self.layout.page_bytes, torch.zeros(1, dtype=torch.int64, device=device))
         graphed = ops.uses_triton(device) and capability(detect(device)).graphs
-        self.decoder = Decoder(self.layout, pool, how, max(2048, 2 ** row_pages.bit_length()), graphed)
+        if graphed and not peers.capturable:
+            say_once("Decoding without CUDA graphs, which is slower: a graph can hold only NCCL's exchanges.")
+            graphed = False
+        self.decoder = Decoder(self.layout, pool, how, max(2048, 2 ** row_pages.bit_length()), graphed, peers)
         self.baked = baked
 
     def run(
@@ -107,13 +114,13 @@ class Engine:
         decoder, scheduler, changed = self.decoder, self._schedule(model.device, rows, kept), True
         route_type = route_type if self.layout.route_shape else None
         try:
-            while scheduler.running or scheduler.waiting:
+            while decoder.peers.any(scheduler.running or scheduler.waiting):
                 if changed:
                     prefill(model, self.layout, decoder.pool, fresh := scheduler.admit())
                     for prompt in fresh:
                         prompt.routes = [piece.to(route_type) for piece in prompt.routes] if route_type else []
                     decoder.load(scheduler.running)
-                changed = self._decode(model, scheduler, route_type, bar)
+                changed = decoder.peers.any(self._decode(model, scheduler, route_type, bar))
             if kept and scheduler.finished:
                 kept.memory, kept.finished = decoder.pool.memory, scheduler.finished
         finally:
@@ -146,8 +153,9 @@ class Engine:
     def _decode(self, model: Any, scheduler: Scheduler, route_type: torch.dtype | None, bar: tqdm) -> bool:
         """Run a few steps, and tell whether any row has finished."""
         running, stops = list(scheduler.running), self.decoder.how.stop_tokens
-        room = min(each.row.limit - len(each.row.tokens) for each in running)
-        tokens, logprobs, routes = self.decoder.run(model, min(room, STEPS_PER_LOOK if self.decoder.graphed else 1))
+        steps = min([STEPS_PER_LOOK, *(each.row.limit - len(each.row.tokens) for each in running)])
+        steps = -self.decoder.peers.largest(-steps) if self.decoder.graphed else 1
+        tokens, logprobs, routes = self.decoder.run(model, steps)
         routes = routes.to(route_type or routes.dtype)
         for index, (each, new, scores) in enumerate(zip(running, tokens.tolist(), logprobs.tolist(), strict=True)):
             row, count = each.row, next((i + 1 for i, token in enumerate(new) if token in stops), len(new))
@@ -164,7 +172,7 @@ class Engine:
     def _pool_pages(self, device: torch.device, rows: list[Row]) -> int:
         """What the work needs, or what is free if that is less. The pool is gone before the update starts."""
         available, page_bytes = self._available_pages(device), self.layout.page_bytes
-        wanted, least = pages_wanted(rows, MOST_ROWS), max(map(pages_of, rows))
+        wanted, least = pages_wanted(rows, MOST_ROWS), max(map(pages_of, rows), default=0)
         if available < least:
             raise torch.OutOfMemoryError(
                 f"One row of {least * PAGE} tokens needs {least * page_bytes / 2**30:.2f} GiB of keys and values, and"

@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from ..layers.experts import experts_modules
+from ..layers.experts import experts_modules, peers_of
 from ..layers.routing import FREE, Routing, routed, stacked
 from .sampling import Row, Sampling, sample
 
@@ -15,12 +15,13 @@ BATCH_ROWS = 64
 
 
 def generate_with_cache(model: Any, rows: list[Row], how: Sampling, route_type: torch.dtype | None, bar: tqdm) -> None:
-    for start in range(0, len(rows), BATCH_ROWS):
-        _generate_batch(model, rows[start : start + BATCH_ROWS], how, route_type, bar)
+    for start in range(0, peers_of(model).largest(len(rows)), BATCH_ROWS):
+        # With no rows left, a filler keeps our experts serving the peers.
+        _generate_batch(model, rows[start : start + BATCH_ROWS] or [Row((0,), 0, 1)], how, route_type, bar)
 
 
 def _generate_batch(model: Any, rows: list[Row], how: Sampling, route_type: torch.dtype | None, bar: tqdm) -> None:
-    width, device = max(len(row.prompt) for row in rows), model.device
+    width, device, peers = max(len(row.prompt) for row in rows), model.device, peers_of(model)
     # Padding repeats a row's first token, so it adds nothing to the tokens that a penalty has seen.
     ids = torch.tensor([row.prompt[:1] * (width - len(row.prompt)) + row.prompt for row in rows], device=device)
     mask = torch.tensor([[0] * (width - len(row.prompt)) + [1] * len(row.prompt) for row in rows], device=device)
@@ -52,7 +53,7 @@ def _generate_batch(model: Any, rows: list[Row], how: Sampling, route_type: torc
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
     def finished(*_: Any, **__: Any) -> Tensor:
-        return torch.full_like(keys, all(done), dtype=torch.bool)
+        return torch.full_like(keys, not peers.any(not all(done)), dtype=torch.bool)
 
     # transformers fills unset options from the model's own config, and would apply them before ours.
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -63,7 +64,8 @@ def _generate_batch(model: Any, rows: list[Row], how: Sampling, route_type: torc
         with routed(routing):
             model.generate(
                 input_ids=ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[finished],
-                max_new_tokens=max(row.limit for row in rows), do_sample=False, use_cache=True, disable_compile=True,
+                max_new_tokens=peers.largest(max(row.limit for row in rows)), do_sample=False, use_cache=True,
+                disable_compile=True,
             )  # fmt: skip
     finally:
         for owner, config in configs.items():

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from ..kernels.pages import PagedRows, Pool
+from ..layers.experts import peers_of
 from ..layers.routing import FREE, Routing, routed, stacked
 from .attention import Layout, forward
 from .decoder import page_table
+from .sampling import Row
 from .scheduler import Prompt
 
 CHUNK_TOKENS = 8192
@@ -38,7 +40,10 @@ def prefill(model: Any, layout: Layout, pool: Pool, prompts: list[Prompt]) -> No
     """Also leaves each prompt's routes in it, on the host."""
     device = pool.address.device
     as_int32 = partial(torch.tensor, dtype=torch.int32, device=device)
-    for chunk in _chunks(prompts):
+    chunks = list(_chunks(prompts))
+    # A peer with more to store needs our experts meanwhile. This token goes where padding does.
+    filler = [(Prompt((0,), [0], Row((0,), 0, 1), 1), 0, 1)]
+    for chunk in chunks + [filler] * (peers_of(model).largest(len(chunks)) - len(chunks)):
         sizes, pages = [end - start for _, start, end in chunk], [prompt.pages for prompt, _, _ in chunk]
         # A width that is a multiple of 16 keeps to the kernel that is already compiled.
         table = page_table(pages, len(chunk), -(-max(map(len, pages)) // 16) * 16).to(device)

@@ -12,9 +12,11 @@ from trl.trainer.utils import model_accepts_images
 
 from ..backends.device import peak_memory, synchronize
 from ..formats.tensor import QuantisedTensor
+from ..loading.divide import refuse_partial_saves
 from ..loading.model import adopt, load_base
 from ..loading.source import HUB_OPTIONS
 from ..messages import InputError, logger
+from .divided import Divided, check_trained, divided_parameters, peers_for
 from .lasting import Lasting
 
 MOST_SKIPPED_IN_A_ROW = 10
@@ -39,7 +41,7 @@ class _NotAlreadyInstantiated(logging.Filter):
         return "already instantiated" not in record.getMessage()
 
 
-class TrainerBase(Lasting):
+class TrainerBase(Divided, Lasting):
     _step_started: float | None = None
     _rollout_seconds = 0.0
     _skipped_in_a_row = 0
@@ -53,9 +55,10 @@ class TrainerBase(Lasting):
             options |= {key: value for key, value in (args.model_init_kwargs or {}).items() if value is not None}
         if given["quantization_config"] is not None:
             options["quantization_config"] = given["quantization_config"]
+        self._peers = peers = peers_for(given)
         set_seed(args.seed)
         format, rounded = getattr(args, "weight_format", "auto"), getattr(args, "fp8_activations", None)
-        model, config, dropout = load_base(name, given["peft_config"], format, rounded, options, args.device)
+        model, config, dropout = load_base(name, given["peft_config"], format, rounded, options, args.device, peers)
         if by_name and given["processing_class"] is None:
             loader = AutoProcessor if model_accepts_images(model) else AutoTokenizer
             hub = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
@@ -70,11 +73,14 @@ class TrainerBase(Lasting):
         adopt(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
         if args.world_size > 1:
             # DDP would start by broadcasting them, though every process has read the same checkpoint.
-            self.model._ddp_params_and_buffers_to_ignore = [
+            self.model._ddp_params_and_buffers_to_ignore = divided_parameters(self.model) + [
                 key
                 for key, weight in self.model.named_parameters()
                 if isinstance(weight, QuantisedTensor) or (by_name and not weight.requires_grad)
             ]
+        if peers.size > 1:
+            check_trained(self.model)
+            refuse_partial_saves(self.model)
 
     def _clock(self) -> float:
         synchronize(self.args.device)

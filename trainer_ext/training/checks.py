@@ -10,6 +10,7 @@ from ..backends.device import detect, sharded_launch
 from ..messages import InputError, logger
 
 OUR_ENGINE = "rollouts run on this library's own engine"
+TO_DIVIDE = "a model is spread over GPUs by `expert_parallel_size`"
 NOT_HONOURED = {
     "use_vllm": f"{OUR_ENGINE}, on the trainer's weights",
     "use_transformers_continuous_batching": f"{OUR_ENGINE}, which already batches continuously",
@@ -17,9 +18,7 @@ NOT_HONOURED = {
     "vllm_structured_outputs_regex": f"{OUR_ENGINE}, which has no structured outputs",
     "torch_compile": "the expert op is not traced by torch.compile",
     "use_liger_kernel": "Liger would replace the layers that hold our kernels",
-    "fsdp": "sharded weights are not supported",
-    "deepspeed": "sharded weights are not supported",
-    "parallelism_config": "only data parallelism is supported",
+    **dict.fromkeys(("fsdp", "deepspeed", "parallelism_config"), TO_DIVIDE),
 }
 GRPO_CHOICES = {
     "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
@@ -37,7 +36,7 @@ def check_arguments(args: Any, choices: dict[str, tuple[str, ...]]) -> None:
         if getattr(args, name, None):
             raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")
     if sharded_launch():
-        raise InputError("A launch with FSDP or DeepSpeed is not supported: each process holds all the weights.")
+        raise InputError(f"A launch with FSDP or DeepSpeed is not supported: {TO_DIVIDE}.")
     for name, allowed in choices.items():
         if getattr(args, name, allowed[0]) not in allowed:
             raise InputError(f"`{name}` must be one of {', '.join(allowed)}, not {getattr(args, name)!r}.")

@@ -7,6 +7,7 @@ from ..backends.ops import table_format
 from ..kernels.operands import Activation
 from ..kernels.tiles import Shape
 from ..layers.experts import fused_activation, is_experts
+from ..loading.divide import check_divisible
 from ..loading.quantise import Slot, kernel_weights
 
 
@@ -20,8 +21,10 @@ class Layer:
     activation: Activation | None = None
 
 
-def layers_of(model: Any, weight_format: str) -> list[Layer]:
-    """Experts first. Layers that share a table are listed once."""
+def layers_of(model: Any, weight_format: str, ranks: int = 1) -> list[Layer]:
+    """Experts first. Layers that share a table are listed once. `ranks` divide the experts."""
+    if ranks > 1:
+        check_divisible(model, ranks)
     format, found = table_format(weight_format, model.dtype), {}
     for name in kernel_weights(model):
         slot = Slot.of(model, name)
@@ -30,7 +33,7 @@ def layers_of(model: Any, weight_format: str) -> list[Layer]:
             layer = Layer(Shape(0, rows, columns, format))
         elif slot.attribute == "down_proj" and (activation := fused_activation(slot.module)):
             top_k = getattr(slot.module.config, "num_experts_per_tok", None) or min(count, 2)
-            layer = Layer(Shape(count, columns, 0, format), rows, top_k, activation)
+            layer = Layer(Shape(count // ranks, columns, 0, format), rows, top_k, activation)
         else:
             continue
         found[layer.shape] = layer
