@@ -105,14 +105,14 @@ def train(job):
 
 
 def refusals():
-    with pytest.raises(ValueError, match="3 experts cannot be divided among 2 processes. They can among 1, 3"):
+    with pytest.raises(ValueError, match=r"3 experts cannot be divided among 2 processes. They can among 1, 3"):
         sft("refused", tiny(num_experts=3))
     with pytest.raises(ValueError, match="no experts"):
         SFTTrainer(tiny("llama"), SFTConfig(**common("refused")), None, exchanges(), None, tokenizer(),
                    peft_config=lora(target_parameters=None))  # fmt: skip
     with pytest.raises(ValueError, match="`optim`"):
         sft("refused", tiny(), optim="adafactor")
-    with pytest.raises(ValueError, match="trainer.save_model"):
+    with pytest.raises(ValueError, match=r"trainer\.save_model"):
         sft("refused", tiny()).model.save_pretrained("refused")
     assert not Path("refused").exists()
 
