@@ -147,6 +147,9 @@ def test_doctor_estimates_memory_from_a_config(tmp_path, doctor, capsys):
     assert fp8["kv_cache_gib"] == 64 * 768 * 48 * 2 * 4 * 128 * 2 / 2**30
     assert (bf16["fits"], fp8["fits"]) == (False, True)
     assert main(["doctor", *card]) == 0 and "It does not fit" in capsys.readouterr().out
+    divided, experts = doctor(*card, "--ranks", 4)["model"], 48 * 128 * 3 * 768 * 2048 * 2 / 2**30
+    assert divided["weights_gib"] == pytest.approx(bf16["weights_gib"] - experts * 3 / 4, abs=0.02) and divided["fits"]
+    assert main(["doctor", *card, "--ranks", "3"]) == 2 and "128 experts cannot be" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,8 @@ def peers_for(given: dict[str, Any]) -> Peers:
 def divided_parameters(model: nn.Module) -> list[str]:
     """Those that differ from process to process."""
     own = {weight for _, module in experts_modules(model) if "peers" in vars(module) for weight in module.parameters()}
-    own |= shares(model).keys()
-    return [name for name, weight in model.named_parameters() if weight in own]
+    adapters = shares(model)
+    return [name for name, weight in model.named_parameters() if weight in own or weight in adapters]
 
 
 def check_trained(model: nn.Module) -> None:
