@@ -70,6 +70,7 @@ BAD = [
     ("loss_type: dapoo", "`loss_type` must be one of"),
     ("max_steps: 3", "`max_steps` is set twice"),
     ("seed: [1", "is not valid YAML"),
+    ("seed:\xa01\nlora_alpha: 2", "has a no-break space"),
     ("prompt_column: question", "has no column `question`. It has: prompt, completion"),
     ("lora_target_modules: [qkv]", "'qkv' matches nothing"),
     ("eval_strategy: steps", "Set `eval_dataset_name`"),

@@ -92,7 +92,11 @@ def _compose(content: bytes, place: str) -> Any:
         return yaml.compose(content, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{place}{line} is not valid YAML: {error.context or ''} {error.problem}.") from error
+        cause = f"{error.context or ''} {error.problem}.".strip()
+        if unseen := re.search(rb"(?m)(^ *(- *)?|:)\xc2\xa0", content):
+            number = content.count(b"\n", 0, unseen.end()) + 1
+            cause += f" Line {number} has a no-break space where YAML needs a plain one."
+        raise InputError(f"{place}{line} is not valid YAML: {cause}") from error
     except yaml.YAMLError as error:
         raise InputError(f"{place} is not plain UTF-8 text: {str(error).splitlines()[0]}.") from error
 
