@@ -6,7 +6,7 @@ import sys
 import traceback
 from importlib import import_module
 
-from .messages import InputError, RewardError, logger, printable
+from .messages import InputError, RewardError, ServerError, logger, printable
 
 FORMATS = ("auto", "bf16", "fp8", "nvfp4", "mxfp4")
 KEYS = """Every key of a recipe is also a flag, which overrides the file: --learning_rate 1e-5. The keys are those of
@@ -77,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         return import_module(f".commands.{module}", __package__).run(options) or 0
-    except (InputError, RewardError) as error:
+    except (InputError, RewardError, ServerError) as error:
         if isinstance(error, RewardError):
             traceback.print_exception(error.__cause__)
         print(f"trainer-ext: error: {printable(str(error))}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """TRL's GRPO trainer, with rollouts from our engine and an update on the same experts."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from .loading.model import adopt
 from .messages import InputError, printable, say_once
 from .rollout.engine import KeptPages, roll_out
 from .rollout.generation import checked_prompts, context_of, read_sampling, row_limit, set_options, vocabulary_size
-from .rollout.sampling import Row
+from .rollout.sampling import Row, Sampling
 from .training.base import TrainerBase, bound, default_output_dir
 from .training.checks import GRPO_CHOICES, check_arguments, check_columns, without_long_prompts
 from .training.mismatch import log_mismatch
 from .training.regroup import regrouped
 from .training.rewards import guarded
+from .training.served import Served, server_for
 from .training.turns import Turns
 from .update.forward import can_pack, score
 
@@ -42,8 +44,14 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = bound(trl.GRPOTrainer.__init__, args, kwargs)
         config = given["args"] = given["args"] or GRPOConfig(default_output_dir(given["model"], "GRPO"))
-        _check(config, given)
-        self._load_and_init(trl.GRPOTrainer.__init__, given, truncation_side="left", padding_side="left")
+        how = _check(config, given)
+        server = server_for(given, how) if config.use_vllm else None
+        try:
+            config.use_vllm = False  # TRL would set up its own transfer of whole weights.
+            self._load_and_init(trl.GRPOTrainer.__init__, given, truncation_side="left", padding_side="left")
+        finally:
+            config.use_vllm = server is not None
+        self._served = server and Served(server, self.model, config.output_dir, self.accelerator)
         if self.ref_model is not None:
             adopt(self.accelerator.unwrap_model(self.ref_model))
         if not isinstance(config, GRPOConfig) and self.vllm_importance_sampling_mode == "sequence_mask":
@@ -73,7 +81,9 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         kept = KeptPages() if self.tools or self.environment_factories else None
         self._turns = Turns(stream, self.accelerator.process_index * len(prompts), kept)
         start = self._clock()
-        result = prompt_ids, completion_ids, tool_mask, _, self._sampled, *_ = super()._generate(prompts)
+        served = self._served and self._served.policy(tuple(self._tokenize_prompts(prompts[:1])[0][0]), self._how())
+        with served or nullcontext():
+            result = prompt_ids, completion_ids, tool_mask, _, self._sampled, *_ = super()._generate(prompts)
         seconds = self._clock() - start
         self._rollout_seconds += seconds
         tokens = sum(map(len, completion_ids) if tool_mask is None else map(sum, tool_mask))
@@ -81,7 +91,8 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         self._metrics[mode]["rollout/tokens_per_second"].append(tokens / seconds)
         self._routes, self._turns = self._turns.routes(prompt_ids, completion_ids), Turns(stream, 0)
         if self._routes is None and self._replays and any("expert" in name for name, _ in self.model.named_modules()):
-            say_once("Routing is not replayed, because these rollouts did not record their experts.")
+            advice = " vLLM records them with --enable-return-routed-experts." * bool(self._served)
+            say_once(f"Routing is not replayed, because these rollouts did not record their experts.{advice}")
         return result
 
     @property
@@ -90,25 +101,29 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
         if images and any(images):
-            if self._peers.size > 1:
-                raise InputError("Prompts with images do not work with expert_parallel_size.")
+            if self._peers.size > 1 or self._served:
+                raise InputError("Prompts with images do not work with expert_parallel_size or use_vllm.")
             say_once("Prompts with images generate through transformers' cache, which is slower.")
             return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
         options = set_options(self.generation_config)
         prompts = checked_prompts(self.model, prompt_ids)
         rows = self._turns.start(prompts, [row_limit(self.model, prompt, options) for prompt in prompts])
-        if rows:
+        if self._served:
+            self._served.roll_out(rows, self._how())
+        elif rows:
             self._roll_out(rows)
         return [list(row.tokens) for row in rows], [list(row.logprobs) for row in rows], None
+
+    def _how(self) -> Sampling:
+        return read_sampling(set_options(self.generation_config), vocabulary_size(self.model))
 
     def _roll_out(self, rows: list[Row]) -> bool:
         """False if no process that shares our experts has a row."""
         if not self._peers.any(rows):
             return False
-        how = read_sampling(set_options(self.generation_config), vocabulary_size(self.model))
         cache, kept = getattr(self.args, "kv_cache_dtype", "auto"), self._turns.kept if rows else None
         progress = not self.args.disable_tqdm and self.is_local_process_zero()
-        roll_out(self.model, rows, how, cache, record=True, progress=progress, kept=kept)
+        roll_out(self.model, rows, self._how(), cache, record=True, progress=progress, kept=kept)
         return True
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -254,7 +269,7 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
             )
 
 
-def _check(config: Any, given: dict[str, Any]) -> None:
+def _check(config: Any, given: dict[str, Any]) -> Sampling:
     check_arguments(config, GRPO_CHOICES)
     needed = [] if given["environment_factory"] else [{"prompt"}]
     check_columns(given["train_dataset"], "training", *needed)
@@ -266,9 +281,10 @@ def _check(config: Any, given: dict[str, Any]) -> None:
     extra = config.generation_kwargs or {}
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     options = {name: getattr(config, name) for name in names} | {"max_new_tokens": config.max_completion_length}
-    read_sampling({**options, "do_sample": True, **extra}, 0)
+    how = read_sampling({**options, "do_sample": True, **extra}, 0)
     if extra.get("temperature", config.temperature) != config.temperature or extra.get("num_return_sequences", 1) != 1:
         raise InputError("Set `temperature` and `num_generations` in the config, not in `generation_kwargs`.")
     rows, wanted = given["train_dataset"], config.generation_batch_size // config.num_generations
     if hasattr(rows, "__len__") and len(rows) < wanted:
         raise InputError(f"One generation batch takes {wanted} prompts, and the training data set has {len(rows)}.")
+    return how

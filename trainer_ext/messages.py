@@ -16,6 +16,10 @@ class RewardError(RuntimeError):
     """A reward function raised. Its own error is the cause."""
 
 
+class ServerError(RuntimeError):
+    """The vLLM server is down, stalls, or serves something other than the trainer's policy."""
+
+
 def printable(value: Any) -> Any:
     """Text, or lists and mappings of it, with control characters spelt out so that a terminal cannot obey them."""
     if isinstance(value, str):

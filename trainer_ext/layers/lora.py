@@ -63,6 +63,7 @@ class ParamWrapper(peft_layers.ParamWrapper, Factors):
     """One expert parameter's adapter. PEFT recognises nested wrappers by this class name."""
 
     num_experts: int
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         ours = self.get_base_layer().config._experts_implementation == IMPLEMENTATION
         if not ours:

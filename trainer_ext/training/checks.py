@@ -12,10 +12,9 @@ from ..messages import InputError, logger
 OUR_ENGINE = "rollouts run on this library's own engine"
 TO_DIVIDE = "a model is spread over GPUs by `expert_parallel_size`"
 NOT_HONOURED = {
-    "use_vllm": f"{OUR_ENGINE}, on the trainer's weights",
     "use_transformers_continuous_batching": f"{OUR_ENGINE}, which already batches continuously",
     "cache_implementation": f"{OUR_ENGINE}, whose cache is set by `kv_cache_dtype`",
-    "vllm_structured_outputs_regex": f"{OUR_ENGINE}, which has no structured outputs",
+    "vllm_structured_outputs_regex": "the update cannot follow a constraint on sampling",
     "torch_compile": "the expert op is not traced by torch.compile",
     "use_liger_kernel": "Liger would replace the layers that hold our kernels",
     **dict.fromkeys(("fsdp", "deepspeed", "parallelism_config"), TO_DIVIDE),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..messages import InputError, RewardError, logger
+from ..messages import InputError, RewardError, ServerError, logger
 from .record import write_record
 
 if TYPE_CHECKING:
@@ -61,8 +61,8 @@ class Lasting(Trainer):
         try:
             with self._stops_as_exceptions():
                 return super().train(checkpoint, *args, **kwargs)
-        except (KeyboardInterrupt, SystemExit, RewardError) as error:
-            if self.args.world_size == 1 or (self._signal and not isinstance(error, RewardError)):
+        except (KeyboardInterrupt, SystemExit, RewardError, ServerError) as error:
+            if self.args.world_size == 1 or (self._signal and not isinstance(error, Exception)):
                 self._save_last_step()
             raise
         except torch.OutOfMemoryError as error:

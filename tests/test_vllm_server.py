@@ -1,0 +1,99 @@
+"""`use_vllm` against a stand-in for the server."""
+
+import socket
+
+import pytest
+import torch
+from tiny import adapter_weights, even_share, logged, lora, prompts, settings, tiny, tokenizer
+from transformers import TrainerCallback
+from vllm_stand_in import StandIn
+
+from trainer_ext import GRPOConfig, GRPOTrainer, load_model
+from trainer_ext.kernels.codes import decode
+from trainer_ext.messages import ServerError
+from trainer_ext.training import served
+
+
+@pytest.fixture(autouse=True)
+def short_probes(monkeypatch):
+    monkeypatch.setattr(served, "PROBE_TOKENS", 8)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def model():
+    return tiny(num_hidden_layers=3, mlp_only_layers=[0])
+
+
+def build(folder, url, base=None, **changes):
+    given = {"use_vllm": True, "vllm_mode": "server", "max_steps": 3, "learning_rate": 0.03, **changes}
+    config = GRPOConfig(
+        **settings(folder, **given), vllm_server_base_url=url, num_generations=2, max_completion_length=6
+    )
+    return GRPOTrainer(base or model(), even_share, config, prompts(), None, tokenizer(), peft_config=lora())
+
+
+@pytest.mark.parametrize(("format", "temperature"), [("auto", 1.0), ("fp8", 0.7)])
+def test_the_server_samples_from_each_steps_policy(tmp_path, format, temperature):
+    theirs = model()
+    for name, weight in load_model(model(), weight_format=format).named_parameters():
+        if stored := getattr(weight, "stored", None):
+            values = torch.stack([decode(stored, expert) for expert in range(len(stored.data))])
+            theirs.get_parameter(name).data.copy_(values.view(weight.shape))
+    with StandIn(theirs, processed_logprobs=temperature != 1) as server:
+        trainer = build(tmp_path, server.url, weight_format=format, temperature=temperature)
+        trainer.train()
+    assert all(weight.abs().max() > 0.01 for weight in adapter_weights(trainer.model).values())
+    assert max(logged(trainer, "mismatch/max_logprob_gap")) < 1e-3
+    assert logged(trainer, "mismatch/routing_flips") == [0, 0, 0]
+    assert len(set(server.names)) == 2 + 3 and not server.adapters and not list(tmp_path.glob("for-vllm*"))
+    assert trainer.args.use_vllm
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("drops experts", "does not apply its experts"), ("other model", "does not serve the trainer's policy"),
+     ("raw log-probs", "--logprobs-mode processed_logprobs"), ("no updates", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+     ("aborts", "ended with 'abort'")],
+)  # fmt: skip
+def test_a_server_with_another_policy_stops_the_run_before_its_first_step(tmp_path, fault, cause):
+    theirs = model()
+    if fault == "other model":
+        theirs.lm_head.weight.data = theirs.lm_head.weight.data.flip(0)
+    with StandIn(theirs, fault) as server:
+        trainer = build(tmp_path, server.url, temperature=0.3 if fault == "raw log-probs" else 1.0)
+        before = {name: weight.clone() for name, weight in adapter_weights(trainer.model).items()}
+        with pytest.raises(ServerError, match=cause):
+            trainer.train()
+    torch.testing.assert_close(adapter_weights(trainer.model), before, atol=0, rtol=0)
+
+
+def test_a_stall_ends_the_run_with_a_checkpoint(tmp_path):
+    class Stall(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            server.fault = "stalls"
+            trainer._served.server = served.Server(server.url, 0.2)
+
+    with StandIn(model()) as server:
+        trainer = build(tmp_path, server.url)
+        trainer.add_callback(Stall())
+        with pytest.raises(ServerError, match=r"timed out.*raise vllm_server_timeout"):
+            trainer.train()
+    assert (tmp_path / "checkpoint-1/trainer_state.json").exists()
+
+
+def test_a_server_that_is_down_is_named_before_the_weights_load(tmp_path):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
+        with pytest.raises(ServerError, match=f"{url} did not answer"):
+            build(tmp_path, url, "not/read", vllm_server_timeout=0.2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"vllm_mode": "colocate"}, "vllm_mode=server"), ({"temperature": 0.7, "top_k": 5}, "plain sampling"),
+     ({"expert_parallel_size": 2}, "`expert_parallel_size`"), ({}, "must be like http")],
+)  # fmt: skip
+def test_what_a_server_cannot_honour_is_refused(tmp_path, changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        build(tmp_path, "no address", "not/read", **changes)
