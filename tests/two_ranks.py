@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import weakref
 
 import torch
 from datasets import Dataset
@@ -55,4 +56,6 @@ for job in sys.argv[2:]:
         assert job == "stopped"
     changes = {name: value - before[name] for name, value in adapter_weights(trainer.model).items()}
     torch.save(changes, f"{FOLDER}/{job}_{RANK}_of_{RANKS}.pt")
+wrapper = weakref.ref(trainer.model_wrapped)
 trainer.end()
+assert RANKS == 1 or wrapper() is None

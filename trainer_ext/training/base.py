@@ -82,6 +82,12 @@ class TrainerBase(Divided, Lasting):
             check_trained(self.model)
             refuse_partial_saves(self.model)
 
+    def end(self) -> None:
+        # If DDP outlives the process group, it joins gloo's threads while it holds the GIL, and can hang there.
+        self.model_wrapped = self.model
+        self.accelerator.free_memory()
+        super().end()
+
     def _clock(self) -> float:
         synchronize(self.args.device)
         return time.perf_counter()
