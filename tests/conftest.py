@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real") and not item.config.getoption("--real"):
-        pytest.skip("needs --real, which downloads granite and takes half an hour on 2 cores")
+        pytest.skip("needs --real, which downloads granite and takes an hour on 2 cores")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 
