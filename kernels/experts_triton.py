@@ -3,7 +3,7 @@
 Shapes: T tokens, H hidden width, I expert width, K experts per token.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,30 +12,33 @@ from torch.autograd.function import once_differentiable
 
 from .activation_triton import activation_grad
 from .lora_grad_triton import lora_grad
-from .matmul_triton import STEPS, Product, matmul
 from .operands import Activation, Lora, Projection
 from .pairs_triton import Pairs, sort_pairs, sum_pairs
+from .project import STEPS, Product, Step, matmul
+from .special import special_tile
 from .tiles import Tiles
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """Runs the named steps with the tiles of one layer shape on one device."""
+    """Runs the named steps with the tiles of one layer shape on one device, or with `special` ones where they apply."""
 
     tiles: Tiles
     fp8_activations: bool = False
+    special: bool = True
 
     def __call__(
         self, name: str, x: Tensor, projection: Projection, pairs: Pairs | None,
         activation: Activation | None = None, keep: bool = False,
     ) -> Product:  # fmt: skip
-        step = replace(STEPS[name], activation=activation) if activation else STEPS[name]
+        step = Step(gather=True, activation=activation) if activation else STEPS[name]
         weight, lora, _ = projection
         rounded = self.fp8_activations and weight.format == "fp8" and not step.transposed
         rows = len(x) if pairs is None else len(pairs.order)
-        tile = self.tiles.pick(name + "_a8" * rounded, rows, lora.a.shape[1] if lora else 0)
-        native = self.tiles.chip.native_fp8
-        return matmul(x, projection, pairs, step, tile, keep=keep, native_fp8=native, fp8_activations=rounded)
+        name, chip = name + "_a8" * rounded, self.tiles.chip
+        tile = self.special and special_tile(name, rows, x.dtype, projection, activation, chip)
+        tile = tile or self.tiles.pick(name, rows, lora.a.shape[1] if lora else 0)
+        return matmul(x, projection, pairs, step, tile, chip, keep=keep, fp8_activations=rounded)
 
 
 def experts(
@@ -66,21 +69,20 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, *rest: Any) -> Tensor:
         *factors, ids, up, down, activation, run, keep = rest
-        count = up.weight.shape[0]
-        pairs = sort_pairs(ids, count)
+        pairs = sort_pairs(ids, up.weight.shape[0], run.tiles.chip)
         hidden = run("up", x, _packed(up, x.dtype), pairs, activation, keep)
         result = run("down", hidden.out, _packed(down, x.dtype), pairs, keep=keep)
         if keep:
-            ctx.save_for_backward(x, weights, ids, *pairs[:2], hidden.pre, hidden.low, result.low, *factors)
+            ctx.save_for_backward(x, weights, ids, *pairs[:4], hidden.pre, hidden.low, result.low, *factors)
             ctx.frozen = [(side.weight, side.lora.scale if side.lora else 0.0) for side in (up, down)]
             ctx.activation, ctx.run = activation, run
-        return sum_pairs(result.out, ids, weights, count)
+        return sum_pairs(result.out, ids, weights, pairs, run.tiles.chip)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, ids, order, offsets, pre, up_low, down_low, *factors = ctx.saved_tensors
-        pairs, grad = Pairs(order, offsets, ids.shape[1]), grad.contiguous()
+        x, weights, ids, order, offsets, places, taken, pre, up_low, down_low, *factors = ctx.saved_tensors
+        pairs, grad = Pairs(order, offsets, places, taken, ids.shape[1]), grad.contiguous()
         up, down = (
             Projection(weight, None if a is None else Lora(a, b, scale).packed(x.dtype))
             for (weight, scale), a, b in zip(ctx.frozen, factors[::2], factors[1::2], strict=True)
@@ -97,7 +99,7 @@ class _Experts(torch.autograd.Function):
             grads[0] = lora_grad(low, x, pairs, factors[0].dtype, gather=True)
             grads[1] = lora_grad(up_low, grad_pre, pairs, factors[1].dtype, gather=False)
         del grad_pre
-        return sum_pairs(grad_rows, ids, None, len(offsets) - 1), grad_weights, *grads, *[None] * 6
+        return sum_pairs(grad_rows, ids, None, pairs, ctx.run.tiles.chip), grad_weights, *grads, *[None] * 6
 
 
 def dense(x: Tensor, projection: Projection, run: Launcher) -> Tensor:

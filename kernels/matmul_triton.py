@@ -1,7 +1,6 @@
-"""The one matmul behind every projection: grouped by expert or dense, in any format, with LoRA inside."""
+"""The matmul for every chip and shape: grouped by expert or dense, in any format, with LoRA inside."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -9,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .activation_triton import activate
-from .codes_triton import fp4_product, fp8_scales, load_tile, round_to_fp8
-from .operands import Activation, Projection, Weight
+from .codes_triton import fp4_product, fp8_scales, load_tile
+from .operands import NO_ACTIVATION, Activation, Weight
+from .overlap_triton import admit_next, overlapped, wait
 from .pairs_triton import Pairs
-from .tiles import Tile, fuses_lora, rank_block, rank_tile
+from .tiles import Chip, Tile, rank_block
 
 GROUP_M = tl.constexpr(8)
 
@@ -49,12 +49,13 @@ def _locate(offsets, experts, rows, n_tiles, BLOCK_M: tl.constexpr, BLOCK_E: tl.
 @triton.jit(do_not_specialize=["rows", "top_k"])
 def _matmul(
     x, x_codes, x_scales, data, scale, part_scale, bias, a, b, low, pre, out, order, offsets,
-    rows, experts, top_k, N, K, rank, lora_scale, out_scale, alpha, limit,
+    rows, experts, top_k, N, K, span, rank, lora_scale, out_scale, alpha, limit,
     part_rows, stride_expert, stride_row, stride_column, stride_scale_expert, stride_scale,
-    GATHER: tl.constexpr, SCATTER: tl.constexpr, TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATHER: tl.constexpr, TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr,
     FORMAT: tl.constexpr, PARTS: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_COLUMNS: tl.constexpr,
     NATIVE_FP8: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_E: tl.constexpr, SWAP: tl.constexpr, STAGES: tl.constexpr, FP4_PLANES: tl.constexpr,
+    EARLY: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """x [*, K] times an expert's weight, to [rows, N] before the activation.
 
@@ -63,6 +64,8 @@ def _matmul(
     """
     dtype: tl.constexpr = x.dtype.element_ty
     HALF: tl.constexpr = BLOCK_N // 2
+    wait(OVERLAP and not EARLY)
+    admit_next(OVERLAP)
     n_tiles = tl.cdiv(N, BLOCK_N)
     expert, first, end, program = _locate(offsets, experts, rows, n_tiles, BLOCK_M, BLOCK_E)
     if first >= end:
@@ -100,12 +103,17 @@ def _matmul(
         a += expert * rank * K
         shrunk = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
 
-    tl.assume(K > 0)  # If the loop might not run, ptxas makes each tensor-core instruction wait for the last.
-    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+    begin, depth = 0, K
+    if span is not None:
+        begin = tl.program_id(1) * span
+        depth, out = tl.minimum(span, K - begin), out + tl.program_id(1).to(tl.int64) * rows * N
+    tl.assume(depth > 0)  # If the loop might not run, ptxas makes each tensor-core instruction wait for the last.
+    for done in tl.range(0, depth, BLOCK_K, num_stages=STAGES):
+        start = tl.multiple_of(begin + done, BLOCK_K)
         k = start + tl.arange(0, BLOCK_K)
         x_at, k_mask = source[:, None] * K + k[None, :], k < K
         if x_codes is None:
-            x_tile = tl.load(x + x_at, k_mask[None, :], other=0.0)
+            x_tile = tl.load(x + x_at, row_mask[:, None] & k_mask[None, :], other=0.0)
         if x_codes is not None:
             left = tl.load(x_codes + x_at, k_mask[None, :], other=0.0)
             right = tl.load(data + n[None, :] * stride_row + k[:, None], n_mask[None, :] & k_mask[:, None], other=0.0)
@@ -137,6 +145,7 @@ def _matmul(
             a_tile = tl.load(a + r[None, :] * K + k[:, None], (r < rank)[None, :] & k_mask[:, None], other=0.0)
             shrunk = tl.dot(x_tile, a_tile, shrunk, input_precision="ieee")
 
+    wait(EARLY)
     if b is not None:
         b += expert * rank * N
         if a is not None:
@@ -148,8 +157,8 @@ def _matmul(
             total = _product(low_tile, b_tile, total, SWAP)
         else:
             tl.assume(rank > 0)
-            for start in tl.range(0, rank, BLOCK_R, num_stages=1):
-                at = start + r
+            for passed in tl.range(0, rank, BLOCK_R, num_stages=1):
+                at = passed + r
                 low_tile = tl.load(low + row[:, None] * rank + at[None, :], (at < rank)[None, :], other=0.0)
                 b_tile = tl.load(b + at[:, None] * N + n[None, :], (at < rank)[:, None] & n_mask[None, :], other=0.0)
                 total = _product(low_tile, b_tile, total, SWAP)
@@ -161,7 +170,7 @@ def _matmul(
         total += tl.load(bias + expert * N + n, n_mask, other=0.0).to(tl.float32)[None, :]
 
     # Rounded before the activation whether or not it is kept, so that rollouts and training agree.
-    result = total.to(dtype)
+    result = total.to(out.dtype.element_ty)
     if pre is not None:
         tl.store(pre + row[:, None] * N + n[None, :], result, row_mask[:, None] & n_mask[None, :])
     width = N
@@ -177,101 +186,45 @@ def _matmul(
         result, _, _ = activate(gate.to(tl.float32), up.to(tl.float32), alpha, limit, ACTIVATION)
         n = n_tile * HALF + tl.arange(0, HALF)
         n_mask = n < width
-    if SCATTER:
-        row = tl.load(order + row).to(tl.int64)
-    tl.store(out + row[:, None] * width + n[None, :], result.to(dtype), row_mask[:, None] & n_mask[None, :])
+    tl.store(out + row[:, None] * width + n[None, :], result, row_mask[:, None] & n_mask[None, :])
 
 
-@dataclass(frozen=True)
-class Step:
-    """How one matmul reads and writes.
+def tiled(
+    x: Tensor, weight: Weight, out: Any, pairs: Pairs | None, tile: Tile, chip: Chip, *, gather: bool = False,
+    transposed: bool = False, activation: Activation = NO_ACTIVATION, rounded: tuple[Tensor, Tensor] | None = None,
+    bias: Tensor | None = None, a: Tensor | None = None, b: Tensor | None = None, low: Tensor | None = None,
+    lora_scale: float | None = None, pre: Tensor | None = None, out_scale: float | None = None,
+    span: int | None = None, early: bool = False,
+) -> None:  # fmt: skip
+    """Fill `out`. The adapter's `low` is computed here if `a` is given, and is read otherwise.
 
-    Rows are sorted by expert. `gather` reads them by token instead, and `scatter` writes them in pair
-    order. `transposed` multiplies by the weight's other side, for an input gradient.
+    `rounded` is `x` as FP8 codes and scales. With `span`, `out` is [splits, rows, width], and each split sums that much
+    of the depth. An `early` launch reads nothing but `low` from the kernel before it, and so may run beside it.
     """
-
-    gather: bool = False
-    scatter: bool = False
-    transposed: bool = False
-    activation: Activation | None = None
-
-
-STEPS = {
-    "up": Step(gather=True, activation=Activation()),
-    "down": Step(scatter=True),
-    "down_grad": Step(gather=True, transposed=True),
-    "up_grad": Step(scatter=True, transposed=True),
-    "dense": Step(),
-    "dense_grad": Step(transposed=True),
-}
-
-
-class Product(NamedTuple):
-    """`pre` is the activation's input and `low` is `scale * x @ a.T`. They are kept for backward on request."""
-
-    out: Tensor
-    pre: Tensor | None
-    low: Tensor | None
-
-
-def matmul(
-    x: Tensor,
-    projection: Projection,
-    pairs: Pairs | None,
-    step: Step,
-    tile: Tile,
-    *,
-    keep: bool = False,
-    native_fp8: bool = False,
-    fp8_activations: bool = False,
-    out_scale: float | None = None,
-) -> Product:
-    """Apply a projection to contiguous `x`. Its adapter must be packed. With no `pairs`, there is one expert."""
-    weight, lora, bias = projection
-    experts, width, depth = weight.shape
-    if step.transposed:
-        width, depth, bias, lora = depth, width, None, lora and lora.transposed()
-    rows = len(x) if pairs is None else len(pairs.order)
-    activation = step.activation or Activation("none")
-    gated = step.activation is not None and activation.gated
-    out = x.new_empty(rows, width // 2 if gated else width)
-    pre = x.new_empty(rows, width) if keep and step.activation else None
-
-    a, b, lora_scale = lora or (None, None, 0.0)
-    rank, low = 0 if a is None else a.shape[1], None
-    if a is not None and not fuses_lora(tile, weight.format, rank):
-        small = rank_tile(tile, rank, x.itemsize)
-        low = matmul(x, Projection(Weight(a)), pairs, Step(gather=step.gather), small, out_scale=lora_scale).out
-        a = None
-    elif a is not None and keep:
-        low = x.new_empty(rows, rank)
-
-    data, x_codes, x_scales = weight.data.view(torch.int32) if "fp4" in weight.format else weight.data, None, None
-    if fp8_activations:
-        # Under their own type, codes go from shared memory to the tensor core with no stop in registers.
-        data, (x_codes, x_scales) = data.view(torch.float8_e4m3fn), round_to_fp8(x)
-    parts = 2 if activation.kind == "swiglu" else weight.parts
-    scale_strides = (0, 0) if weight.scale is None else weight.scale.stride()[:2]
-    # A scale that spans a whole row or part needs no kernel of its own for each width.
-    scale_rows, scale_columns = (
-        2**20 if size >= whole else size
-        for size, whole in zip(weight.block, (weight.shape[1] // weight.parts, weight.shape[2]), strict=True)
-    ) if weight.format == "fp8" else weight.block  # fmt: skip
+    (experts, high, long), rows, data, block = weight.shape, out.shape[-2], weight.data, weight.block
+    width, depth = (long, high) if transposed else (high, long)
+    n, k, rank = tile.n, tile.k, 0 if b is None else b.shape[1]
     if weight.format == "fp8":
+        # A scale that spans a whole row or part needs no kernel of its own for each width.
+        block = 2**20 if block[0] >= high // weight.parts else block[0], 2**20 if block[1] >= long else block[1]
         # A tile that crossed scale blocks along a stored row would load a scale for every code.
-        most = max(32, scale_columns & -scale_columns)
-        tile = replace(tile, n=min(tile.n, most)) if step.transposed else replace(tile, k=min(tile.k, most))
-    planes = weight.format.endswith("fp4") and native_fp8 and x.dtype == torch.bfloat16 and tile.swap and tile.k >= 64
-    m_tiles = triton.cdiv(rows, tile.m) if pairs is None else min(rows, rows // tile.m + experts)
-    order, offsets, top_k = pairs or (None, None, 1)
-    _matmul[(m_tiles * triton.cdiv(width, tile.n),)](
-        x, x_codes, x_scales, data, weight.scale, weight.part_scale, bias, a, b, low, pre, out, order, offsets,
-        rows, experts, top_k, width, depth, rank, lora_scale, out_scale, activation.alpha, activation.limit,
-        weight.shape[1] // parts, *data.stride(), *scale_strides,
-        GATHER=step.gather, SCATTER=step.scatter, TRANSPOSED=step.transposed, ACTIVATION=activation.kind,
-        FORMAT=weight.format, PARTS=weight.parts, SCALE_ROWS=scale_rows, SCALE_COLUMNS=scale_columns,
-        NATIVE_FP8=native_fp8, BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=min(tile.k, 128) if fp8_activations else tile.k,
-        BLOCK_R=rank_block(rank), BLOCK_E=max(256, triton.next_power_of_2(experts)), SWAP=tile.swap,
-        STAGES=tile.stages, FP4_PLANES=planes, num_warps=tile.warps, num_stages=tile.stages,
+        most = max(32, block[1] & -block[1])
+        n, k = (min(n, most), k) if transposed else (n, min(k, most))
+    if rounded:
+        # Under their own type, codes go from shared memory to the tensor core with no stop in registers.
+        data, k = data.view(torch.float8_e4m3fn), min(k, 128)
+    if planes := "fp4" in weight.format:
+        data, planes = data.view(torch.int32), chip.native_fp8 and x.dtype == torch.bfloat16 and tile.swap and k >= 64
+    parts = 2 if activation.kind == "swiglu" else weight.parts
+    m_tiles = -(-rows // tile.m) if pairs is None else min(rows, rows // tile.m + experts)
+    _matmul[m_tiles * -(-width // n), len(out) if span else 1](
+        x, *(rounded or (None, None)), data, weight.scale, weight.part_scale, bias, a, b, low, pre, out,
+        pairs and pairs.order, pairs and pairs.offsets, rows, experts, pairs.top_k if pairs else 1, width, depth, span,
+        rank, lora_scale, out_scale, activation.alpha, activation.limit, high // parts, *data.stride(),
+        *((0, 0) if weight.scale is None else weight.scale.stride()[:2]),
+        GATHER=gather, TRANSPOSED=transposed, ACTIVATION=activation.kind, FORMAT=weight.format, PARTS=weight.parts,
+        SCALE_ROWS=block[0], SCALE_COLUMNS=block[1], NATIVE_FP8=chip.native_fp8, BLOCK_M=tile.m, BLOCK_N=n, BLOCK_K=k,
+        BLOCK_R=rank_block(rank), BLOCK_E=max(256, 1 << (experts - 1).bit_length()), SWAP=tile.swap,
+        STAGES=tile.stages, FP4_PLANES=planes, EARLY=early and chip.hopper, num_warps=tile.warps,
+        num_stages=tile.stages, **overlapped(chip.hopper),
     )  # fmt: skip
-    return Product(out, pre, low)

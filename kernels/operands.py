@@ -83,3 +83,6 @@ class Activation:
             return torch.nn.functional.silu(gate) * up
         gate, up = pre[..., ::2].clamp(max=self.limit), pre[..., 1::2].clamp(-self.limit, self.limit)
         return gate * torch.sigmoid(self.alpha * gate) * (up + 1)
+
+
+NO_ACTIVATION = Activation("none")

@@ -9,6 +9,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from .codes import E4M3, E4M3_MAX
 
 PAGE = 16
+BUNDLE = 8
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class PagedRows:
 
     With them it has `lengths[i]` tokens. The first `shared[i]` lie in pages that other rows read too, so
     its own tokens start a fresh page. `table[i]` lists all its pages in order.
+
+    In decode, `bundles` [*, 2] may list runs of up to BUNDLE rows, by first row and count, whose shared tokens are the
+    same and are read once. `bundled[i]` is then `shared[i]` for a row in a run, and 0 for any other.
     """
 
     table: Tensor
@@ -60,6 +64,8 @@ class PagedRows:
     lengths: Tensor
     starts: Tensor
     most_new: int
+    bundles: Tensor | None = None
+    bundled: Tensor | None = None
 
 
 def paged_attention(

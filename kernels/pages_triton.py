@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .overlap_triton import admit_next, follow, overlapped, wait
 from .pages import PAGE as PAGE_TOKENS
-from .pages import LayerPages, PagedRows, Pool
+from .pages import BUNDLE, LayerPages, PagedRows, Pool
 from .tiles import Chip
 
 PAGE = tl.constexpr(PAGE_TOKENS)
+MOST_SPLITS = 16
 LOG2_E = tl.constexpr(1.4426950408889634)
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -42,8 +44,10 @@ def _store(
     key, value, address, table, shared, lengths, starts, offset, page_bytes, table_width,
     key_token, key_head, value_token, value_head,
     HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, BLOCK: tl.constexpr, STORED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program stores one head of one new token."""
+    follow(OVERLAP)
     row, head = tl.program_id(1), tl.program_id(2)
     token, end = tl.load(starts + row).to(tl.int64) + tl.program_id(0), tl.load(starts + row + 1)
     if token >= end:
@@ -59,24 +63,39 @@ def _store(
     _store_vector(value, values + vector * VALUE, scales + PAGE * HEADS, VALUE, BLOCK, SIZE == 1)
 
 
-@triton.jit(do_not_specialize=["offset", "window", "splits"])
+@triton.jit
+def _shared_split(shared, splits):
+    """The shared tokens that one program reads. With fewer than 128, its result would be as large as they are."""
+    return tl.maximum(tl.cdiv(shared, 64 * splits) * 64, 128)
+
+
+@triton.jit(do_not_specialize=["offset", "window", "splits", "slots"])
 def _attend(
-    query, out, split_totals, sinks, address, table, shared, lengths, starts, offset, page_items, table_width,
-    query_token, query_head, scale, window, splits,
+    query, out, split_totals, sinks, bundles, bundled, address, table, shared, lengths, starts, offset, page_items,
+    table_width, query_token, query_head, scale, window, splits, slots,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, STORED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
-    LATENT: tl.constexpr,
+    LATENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program takes BLOCK_M (token, query head) pairs of one key head of one row, over one split of its keys.
 
-    With `split_totals`, `out` is [tokens, heads, splits, VALUE] and each split leaves its log2-sum-exp there.
+    With `split_totals`, `out` is [tokens, heads, slots, VALUE] and each split leaves its log2-sum-exp there.
+    With `bundles`, it takes a run of rows over their shared keys, and fills the last slots. The launch for the
+    rows' other keys follows, and runs beside it.
     """
     dtype: tl.constexpr = query.dtype.element_ty
     FP8: tl.constexpr = STORED.primitive_bitwidth == 8
     block, split = tl.program_id(0) // splits, tl.program_id(0) % splits
-    row, head = tl.program_id(1), tl.program_id(2)
-    first = tl.load(starts + row)
-    new = tl.load(starts + row + 1) - first
+    head, row = tl.program_id(1), tl.program_id(2)
+    EARLY: tl.constexpr = OVERLAP and bundles is None and bundled is not None
+    wait(OVERLAP and not EARLY)
+    admit_next(OVERLAP)
+    if bundles is None:
+        first = tl.load(starts + row)
+        new = tl.load(starts + row + 1) - first
+    else:
+        first, new = tl.load(bundles + 2 * row), tl.load(bundles + 2 * row + 1)
+        row = first
     if block * BLOCK_M >= new * GROUP:
         return
     pair = block * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -84,6 +103,8 @@ def _attend(
     pair = tl.minimum(pair, new * GROUP - 1)
     token, own_head = (first + pair // GROUP).to(tl.int64), head * GROUP + pair % GROUP
     position = tl.load(lengths + row) - new + pair // GROUP
+    if bundles is not None:
+        position = pair * 0 + tl.load(bundled + row) - 1
     key_column, value_column = tl.arange(0, BLOCK_KEY), tl.arange(0, BLOCK_VALUE)
     queries = query + (token * query_token + own_head * query_head)[:, None]
     q = tl.load(queries + key_column[None, :], (key_column < KEY)[None, :], other=0.0)
@@ -91,9 +112,18 @@ def _attend(
         latent_q = tl.load(queries + KEY + value_column[None, :], (value_column < VALUE)[None, :], other=0.0)
 
     begin, end = tl.maximum(tl.min(position) - window + 1, 0) // BLOCK_N * BLOCK_N, tl.max(position) + 1
-    share = tl.cdiv(tl.cdiv(end - begin, BLOCK_N), splits) * BLOCK_N
+    if bundles is not None:
+        share = _shared_split(end, splits)
+    else:
+        if bundled is not None:
+            begin = tl.load(bundled + row)
+        share = tl.cdiv(tl.cdiv(end - begin, BLOCK_N), splits) * BLOCK_N
     begin += split * share
     end = tl.minimum(end, begin + share)
+    if bundles is not None:
+        if begin >= end:
+            return
+        split += slots - splits
     peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     if sinks is not None:
         peak = tl.where(split == 0, tl.load(sinks + own_head).to(tl.float32) * LOG2_E, peak)
@@ -124,22 +154,33 @@ def _attend(
         total, peak = total * decay + tl.sum(shares, 1), new_peak
         mixed = tl.dot(shares.to(dtype), v.to(dtype), mixed * decay[:, None], input_precision="ieee")
 
-    at, total = (token * HEADS * GROUP + own_head) * splits + split, tl.maximum(total, 1e-30)
+    wait(EARLY)
+    at, total = (token * HEADS * GROUP + own_head) * slots + split, tl.maximum(total, 1e-30)
     mask = valid[:, None] & (value_column < VALUE)[None, :]
     tl.store(out + at[:, None] * VALUE + value_column[None, :], mixed / total[:, None], mask)
     if split_totals is not None:
         tl.store(split_totals + at, peak + tl.log2(total), valid)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(parts, split_totals, out, splits, VALUE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["splits", "slots"])
+def _merge(
+    parts, split_totals, bundled, out, splits, slots,
+    HEADS: tl.constexpr, VALUE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """One program weighs the splits of one head of one token."""
+    follow(OVERLAP)
     vector, split, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S), tl.arange(0, BLOCK)
-    totals = tl.load(split_totals + vector * splits + split, split < splits, other=-float("inf"))
+    if bundled is not None:
+        shared = tl.load(bundled + vector // HEADS)
+        splits += tl.cdiv(shared, _shared_split(shared, slots - splits))
+    totals = tl.load(split_totals + vector * slots + split, split < splits, other=-float("inf"))
     shares = tl.exp2(totals - tl.max(totals))
-    at = (vector * splits + split)[:, None] * VALUE + column[None, :]
+    at = (vector * slots + split)[:, None] * VALUE + column[None, :]
     values = tl.load(parts + at, (split < splits)[:, None] & (column < VALUE)[None, :], other=0.0)
     tl.store(out + vector * VALUE + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares), column < VALUE)
+
+
+KNOBS = {"block_n": 64, "stages": 3, "fill": 256, "warps": 4}
 
 
 def paged_attention(
@@ -152,33 +193,44 @@ def paged_attention(
     group = query_heads // layer.heads
     block_key, block_value = (max(16, triton.next_power_of_2(w)) for w in (layer.key_width, layer.value_width))
     where = pool.address, rows.table, rows.shared, rows.lengths, rows.starts, layer.offset
-    shape = {"HEADS": layer.heads, "KEY": layer.key_width, "VALUE": layer.value_width}
     stored = tl.float8e4nv if layer.dtype.itemsize == 1 else DTYPES[layer.dtype]
+    shape = {"HEADS": layer.heads, "KEY": layer.key_width, "VALUE": layer.value_width, "STORED": stored}
+    overlap = overlapped(chip.hopper)
     _store[rows.most_new, count, layer.heads](
         key, value, *where, pool.page_bytes, rows.table.stride(0), *key.stride()[:2], *value.stride()[:2],
-        **shape, BLOCK=max(block_key, block_value), STORED=stored, num_warps=1,
+        **shape, BLOCK=max(block_key, block_value), num_warps=1, **overlap,
     )  # fmt: skip
 
     decoding, token_bytes = rows.most_new == 1, (block_key + block_value) * query.itemsize
-    block_m = 16 if decoding or token_bytes > 1024 else 64
-    block_n = 64
-    while block_n > 16 and (3 * block_n + block_m) * token_bytes > chip.shared_memory:
+    tallest, block_n = 16 if token_bytes > 1024 else 64, 64
+    while block_n > 16 and (3 * block_n + tallest) * token_bytes > chip.shared_memory:
         block_n //= 2
     # Few rows cannot fill the chip, so their keys are split between programs.
-    splits = min(16, triton.cdiv(256, count * layer.heads)) if decoding else 1
+    splits = min(MOST_SPLITS, triton.cdiv(KNOBS["fill"], count * layer.heads)) if decoding else 1
+    # Nothing is gained where one row's heads fill a program, and a window soon leaves the prompt behind.
+    bundles = rows.bundles if 2 * group <= tallest and not window else None
+    shared_splits = 0 if bundles is None else min(MOST_SPLITS, triton.cdiv(256 * BUNDLE, count * layer.heads))
+    bundled, slots = None if bundles is None else rows.bundled, splits + shared_splits
     out = query.new_empty(tokens, query_heads, layer.value_width)
     parts, split_totals = out, None
-    if splits > 1:
-        parts = query.new_empty(tokens, query_heads, splits, layer.value_width, dtype=torch.float32)
-        split_totals = query.new_empty(tokens, query_heads, splits, dtype=torch.float32)
-    _attend[triton.cdiv(rows.most_new * group, block_m) * splits, count, layer.heads](
-        query, parts, split_totals, sinks, *where, pool.page_bytes // layer.dtype.itemsize, rows.table.stride(0),
-        *query.stride()[:2], scale, window or 2**30, splits, **shape, GROUP=group, STORED=stored,
-        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_KEY=block_key, BLOCK_VALUE=block_value, LATENT=layer.latent,
-        num_stages=3,
-    )  # fmt: skip
-    if splits > 1:
+    if slots > 1:
+        parts = query.new_empty(tokens, query_heads, slots, layer.value_width, dtype=torch.float32)
+        split_totals = query.new_empty(tokens, query_heads, slots, dtype=torch.float32)
+
+    def attend(runs: Tensor | None, items: int, most_new: int, block_m: int, ways: int, block_n, stages, warps) -> None:
+        _attend[triton.cdiv(most_new * group, block_m) * ways, layer.heads, items](
+            query, parts, split_totals, sinks if runs is None else None, runs, bundled, *where,
+            pool.page_bytes // layer.dtype.itemsize, rows.table.stride(0), *query.stride()[:2], scale, window or 2**30,
+            ways, slots, **shape, GROUP=group, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_KEY=block_key,
+            BLOCK_VALUE=block_value, LATENT=layer.latent, num_stages=stages, num_warps=warps, **overlap,
+        )  # fmt: skip
+
+    if bundles is not None:
+        attend(bundles, len(bundles), BUNDLE, min(tallest, max(16, triton.next_power_of_2(BUNDLE * group))), shared_splits, block_n, 3, 4)
+    attend(None, count, rows.most_new, 16 if decoding else tallest, splits, min(block_n, KNOBS["block_n"]), KNOBS["stages"], KNOBS["warps"])
+    if slots > 1:
         _merge[(tokens * query_heads,)](
-            parts, split_totals, out, splits, VALUE=layer.value_width, BLOCK_S=16, BLOCK=block_value
-        )
+            parts, split_totals, bundled, out, splits, slots, query_heads, layer.value_width, 2 * MOST_SPLITS,
+            block_value, num_warps=1, **overlap,
+        )  # fmt: skip
     return out

@@ -132,14 +132,15 @@ def measured_tiles(table: dict[str, Any]) -> Measured:
 def _runnable(tile: Tile) -> bool:
     sides = (32, 64, 128, 256)
     allowed = {"m": (16, *sides), "n": sides, "k": (*sides, 512), "warps": (1, 2, 4, 8, 16), "stages": range(1, 9)}
-    return isinstance(tile.swap, bool) and all(
+    return tile.kernel == "tiled" and isinstance(tile.swap, bool) and all(
         type(getattr(tile, name)) is int and getattr(tile, name) in values for name, values in allowed.items()
     )
 
 
 def table_entry(rows_per_expert: float, tile: Tile, us: float, heuristic_us: float) -> dict[str, Any]:
+    sides = {name: value for name, value in asdict(tile).items() if name != "kernel"}
     times = {"us": round(us, 1), "heuristic_us": round(heuristic_us, 1)}
-    return {"rows_per_expert": rows_per_expert, "tile": asdict(tile), **times}
+    return {"rows_per_expert": rows_per_expert, "tile": sides, **times}
 
 
 def write_table(path: Path, measured_with: dict[str, Any], steps: dict[str, list[dict[str, Any]]]) -> None:

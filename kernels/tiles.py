@@ -8,12 +8,16 @@ from dataclasses import dataclass, field, replace
 logger = logging.getLogger(__name__)
 
 FUSED_RANK = 32
+MOST_SPLITS = 8
 WEIGHT_BYTES = {"bf16": 2.0, "fp32": 4.0, "fp8": 1.0, "nvfp4": 9 / 16, "mxfp4": 17 / 32, "fp8_a8": 1.0}
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`m` rows by `n` columns, `k` deep. `swap` makes the weight the tensor core's first operand."""
+    """`m` rows by `n` columns, `k` deep. `swap` makes the weight the tensor core's first operand.
+
+    `kernel` is tiled, split (the same with the depth divided) or stream (Hopper's). Tables hold only the first.
+    """
 
     m: int
     n: int
@@ -21,6 +25,7 @@ class Tile:
     warps: int
     stages: int
     swap: bool = False
+    kernel: str = "tiled"
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class Chip:
     name: str
     shared_memory: int
     native_fp8: bool = False
+    hopper: bool = False
+    processors: int = 132
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ def fuses_lora(tile: Tile, format: str, rank: int) -> bool:
     Every column tile repeats it, which only pays while the kernel waits for unquantised weights anyway. From 64
     rows it is also unsafe: Triton 3.6 leaves the product in flight while the next load overwrites its operand.
     """
-    return rank <= FUSED_RANK and tile.m < 64 and format in ("plain", "bf16", "fp32")
+    return tile.kernel == "tiled" and rank <= FUSED_RANK and tile.m < 64 and format in ("plain", "bf16", "fp32")
 
 
 def rank_tile(tile: Tile, rank: int, itemsize: int) -> Tile:
@@ -119,6 +126,23 @@ def fit(tile: Tile, limit: int, format: str, rank: int, itemsize: int) -> Tile:
         else:
             raise ValueError(f"No tile of the expert kernel fits in {limit} bytes of shared memory")
     return tile
+
+
+def split_depth(tile: Tile, rows: int, width: int, depth: int, chip: Chip) -> int:
+    """How much of the depth one program sums, for about two programs on each multiprocessor."""
+    programs = -(-rows // tile.m) * -(-width // tile.n)
+    splits = min(MOST_SPLITS, max(1, 2 * chip.processors // programs))
+    return -(-depth // (splits * 256)) * 256
+
+
+def ring_stages(tile: Tile, depth: int, weight_bytes: int, itemsize: int, rank: int, chip: Chip) -> tuple[int, int]:
+    """For the Hopper kernel: as many of the tile's stages as fit, and how many tiles' adapters they can span."""
+    stage = (tile.n * weight_bytes + tile.m * itemsize) * tile.k + 4 * (tile.m + tile.n) + 32
+    for stages in range(tile.stages, 1, -1):
+        slots = -(-stages * tile.k // depth)
+        if stages * stage + slots * 2 * rank * (tile.m + tile.n) + 64 * tile.n + 256 <= chip.shared_memory:
+            break
+    return stages, slots
 
 
 @dataclass

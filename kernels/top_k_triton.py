@@ -7,10 +7,10 @@ from torch import Tensor
 
 
 @triton.jit
-def _top_k(scores, values, ids, experts, K: tl.constexpr, BLOCK: tl.constexpr):
-    """One program ranks one token's scores. Of equal scores the first wins."""
-    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    row = tl.load(scores + token * experts + lane, lane < experts, other=0.0)
+def ranks(row, experts, K: tl.constexpr):
+    """Each score's place among the largest, or K. Of equal scores the first wins."""
+    BLOCK: tl.constexpr = row.shape[0]
+    lane = tl.arange(0, BLOCK)
     # Integers in the order of the floats, so that even NaN leaves K distinct ids.
     bits = row.to(tl.float32).to(tl.int32, bitcast=True)
     GONE: tl.constexpr = -(2**31)
@@ -19,6 +19,15 @@ def _top_k(scores, values, ids, experts, K: tl.constexpr, BLOCK: tl.constexpr):
     for slot in tl.static_range(K):
         taken = lane == tl.min(tl.where(keys == tl.max(keys), lane, BLOCK))
         keys, place = tl.where(taken, GONE, keys), tl.where(taken, slot, place)
+    return place
+
+
+@triton.jit
+def _top_k(scores, values, ids, experts, K: tl.constexpr, BLOCK: tl.constexpr):
+    """One program ranks one token's scores."""
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.load(scores + token * experts + lane, lane < experts, other=0.0)
+    place = ranks(row, experts, K)
     tl.store(values + token * K + place, row, place < K)
     tl.store(ids + token * K + place, lane, place < K)
 

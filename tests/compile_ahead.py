@@ -8,6 +8,7 @@ import json
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from trainer_ext.backends.capabilities import chip
 from trainer_ext.backends.device import Device
-from trainer_ext.kernels import draw_triton, experts_triton, pages_triton, rotary_triton, top_k_triton
+from trainer_ext.kernels import draw_triton, experts_triton, pages_triton, rotary_triton, router_triton, top_k_triton
 from trainer_ext.kernels.codes import E4M3, encode
 from trainer_ext.kernels.operands import Activation, Lora, Projection, Weight
 from trainer_ext.kernels.pages import LayerPages, PagedRows, Pool
@@ -83,11 +84,16 @@ def launch_rollout(found):
         pool = Pool(48 * sum(layer.sizes), empty(1, dtype=torch.int64))
         for new in (1, 512):
             rows = PagedRows(*(empty(*size, dtype=torch.int32) for size in ((8, 64), (8,), (8,), (9,))), new)
+            if new == 1:
+                rows = replace(rows, bundles=empty(4, 2, dtype=torch.int32), bundled=rows.shared)
             vectors = (empty(8 * new, heads, 128) for heads in (32, 4, 4))
             pages_triton.paged_attention(*vectors, pool, layer, rows, 0.1, chip=found)
     query, key = (empty(64, heads, 128).requires_grad_() for heads in (32, 4))
     turned = rotary_triton.rotate(query, key, empty(64, 128), empty(64, 128), Norms(empty(128), empty(128), 1e-6))
     torch.autograd.backward(turned, [torch.empty_like(each) for each in turned])
+    forced = empty(64, TOP_K, dtype=torch.int16)
+    weights = router_triton.route(empty(64, EXPERTS).requires_grad_(), TOP_K, True, torch.bfloat16, forced)[0]
+    weights.backward(torch.empty_like(weights))
     top_k_triton.top_k(empty(64, EXPERTS, dtype=torch.float32), TOP_K)
     draw_triton.draw(empty(8, 151936, dtype=torch.float32), empty(8, dtype=torch.int64), empty(8, dtype=torch.int32))
 
@@ -116,7 +122,7 @@ def narrow_products(ttir):
 
 def describe(kernel, options):
     tile = {name: value for name, value in options.items() if name.startswith(("BLOCK", "num_"))}
-    facts = {"shared": kernel.metadata.shared, "narrow_products": narrow_products(kernel.asm["ttir"]), "tile": tile}
+    facts = {"shared": kernel.metadata.shared, "narrow_products": narrow_products(kernel.asm.get("ttir") or kernel.asm["ttgir"]), "tile": tile}
     print(json.dumps({"name": kernel.name, **facts}))
 
 

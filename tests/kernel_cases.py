@@ -28,10 +28,10 @@ def error(actual, expected):
 def launcher(shape, dtype, tile=None, fp8_activations=False, chip=CHIP):
     pytest.importorskip("triton")
     from trainer_ext.kernels.experts_triton import Launcher
-    from trainer_ext.kernels.matmul_triton import STEPS
+    from trainer_ext.kernels.project import STEPS
 
     measured = {step + mode: {1.0: tile} for step in STEPS for mode in ("", "_a8")} if tile else {}
-    return Launcher(Tiles(shape, chip, dtype.itemsize, measured), fp8_activations)
+    return Launcher(Tiles(shape, chip, dtype.itemsize, measured), fp8_activations, special=not tile)
 
 
 def projection(experts, rows, columns, rank, dtype, format="plain", parts=1, bias=False, device=DEVICE):

@@ -19,7 +19,7 @@ WIDE = {"_matmul", "_lora_grad", "_activation_grad", "_sum_pairs"}
 
 def launched_kernels():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "kernels").glob("*_triton.py"))
-    return set(re.findall(r"\b(_\w+)\[", source)) & set(re.findall(r"@triton\.jit.*\ndef (\w+)", source))
+    return set(re.findall(r"\b(_\w+)\[", source)) & set(re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source))
 
 
 @pytest.mark.parametrize("target", LIMITS)
@@ -28,6 +28,7 @@ def test_every_kernel_compiles_and_fits(target):
     output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
     kernels = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     never_here = {"_round_to_fp8"} if target in ("8.0", "gfx942") else set()
+    never_here |= set() if target == "9.0" else {"_stream"}
     assert {kernel["name"] for kernel in kernels} == launched_kernels() - never_here >= WIDE
     assert [kernel for kernel in kernels if kernel["shared"] > LIMITS[target]] == []
     assert [kernel for kernel in kernels if kernel["name"] in WIDE and kernel["narrow_products"] != []] == []

@@ -105,14 +105,26 @@ def test_ungated_nvfp4_experts():
 
 
 @pytest.mark.parametrize(("format", "rank"), [("plain", 8), ("plain", 40), ("fp8", 0), ("nvfp4", 8), ("mxfp4", 0)])
-def test_dense_projection_with_ragged_edges(format, rank):
-    side = projection(1, 576, 288, rank, HALF, format, bias=True)
-    run = launcher(Shape(0, 576, 288, format.replace("plain", "bf16")), HALF)
+@pytest.mark.parametrize("tile", [None, Tile(32, 64, 128, 4, 3, True)], ids=["split", "tiled"])
+def test_dense_projection_with_ragged_edges(format, rank, tile):
+    check_dense(21, 576, 288, format, rank, tile, bias=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["plain", "fp8", "nvfp4"])
+@pytest.mark.parametrize("rows", [64, 1111])
+def test_dense_projection_at_a_real_shape(format, rows):
+    check_dense(rows, 2048, 4096, format, 16)
+
+
+def check_dense(rows, width, depth, format, rank, tile=None, bias=False):
+    side = projection(1, width, depth, rank, HALF, format, bias=bias)
+    run = launcher(Shape(0, width, depth, format.replace("plain", "bf16")), HALF, tile)
     from trainer_ext.kernels.experts_triton import dense
 
-    x = torch.randn(21, 288, device=DEVICE).to(HALF).requires_grad_()
+    x = torch.randn(rows, depth, device=DEVICE).to(HALF).requires_grad_()
     matrix = decode(side.weight, 0).double().T + (side.lora.scale * side.lora.a[0].T @ side.lora.b[0] if rank else 0)
-    y, expected = dense(x, side, run), x.double() @ matrix + side.bias
+    y, expected = dense(x, side, run), x.double() @ matrix + (side.bias if bias else 0)
     grad, leaves = torch.randn_like(y), [x, *(side.lora[:2] if rank else ())]
     assert error(y, expected) < TOLERANCE[HALF]
     assert (
@@ -172,6 +184,19 @@ def test_a_real_shape_is_right_and_repeats_exactly(format, tokens):
     layer.check(layer.triton(), layer.twin())
     first, second = layer.results(layer.triton()), layer.results(layer.triton())
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["plain", "fp8"])
+@pytest.mark.parametrize(("tokens", "ranks"), [(5, (8, 0)), (100, (16, 64)), (2500, (24, 16))])
+def test_uneven_experts_in_the_streaming_kernel(format, tokens, ranks, poisoned):
+    """Last tiles of every width, an expert with no rows, skipped ids, and a depth shorter than the ring."""
+    layer = Layer.random(tokens, 9, 2, 512, 256, ranks, torch.bfloat16, format)
+    odds = torch.tensor([40, 20, 0, 9, 5, 3, 2, 1, 0.2, 4], device=DEVICE)
+    layer.ids = odds.expand(tokens, -1).multinomial(2)
+    layer.check(layer.triton())
+    if format == "fp8":
+        layer.check(layer.triton(fp8_activations=True), layer.twin(fp8_activations=True), tolerance=3e-2)
 
 
 @pytest.mark.gpu

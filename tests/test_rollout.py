@@ -7,11 +7,13 @@ from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tiny import DEVICE, VOCABULARY, forward_logprobs, lora, pair, stock_greedy, tiny, token_lists
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from trainer_ext import generate, load_model
-from trainer_ext.rollout import engine, prefill
+from trainer_ext.rollout import engine, prefill, scheduler
 from trainer_ext.rollout.sampling import Row, Sampling
 
 SAMPLE = {"do_sample": True, "top_k": 0, "max_new_tokens": 20, "seed": 3}
@@ -82,6 +84,43 @@ def test_samples_do_not_depend_on_the_queue_or_on_free_memory(monkeypatch, caplo
     monkeypatch.setattr(engine, "free_memory", lambda _: 8192)
     with pytest.raises(torch.OutOfMemoryError, match="max_new_tokens"):
         generate(model, lists, **options)
+
+
+def test_rows_that_outgrow_the_pages_step_back_and_end_the_same(monkeypatch):
+    model, results, stepped_back = load_model(tiny(), lora()), [], []
+    monkeypatch.setattr(scheduler, "AHEAD", 8)
+    step_back = scheduler.Scheduler._step_back
+    monkeypatch.setattr(scheduler.Scheduler, "_step_back", lambda self: stepped_back.append(step_back(self)))
+    for pages in (1000, 13):
+        monkeypatch.setattr(engine.Engine, "_available_pages", lambda *_, pages=pages: pages)
+        rows = [Row(tuple(prompt), key, 70 - 9 * key) for key, prompt in enumerate(token_lists(70, 5) * 2)]
+        engine.roll_out(model, rows, Sampling(), record=True)
+        results.append(rows)
+        assert bool(stepped_back) == (pages == 13)
+    for roomy, tight in zip(*results, strict=True):
+        assert tight.tokens == roomy.tokens and tight.logprobs == pytest.approx(roomy.logprobs, abs=1e-4)
+        assert torch.equal(torch.cat(tight.routes), torch.cat(roomy.routes))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    shapes=st.lists(st.tuples(st.sampled_from([1, 30, 200]), st.integers(1, 400)), min_size=1, max_size=12),
+    spare=st.integers(0, 60),
+)
+def test_the_scheduler_ends_every_row_and_gives_no_page_twice(shapes, spare):
+    rows = [Row((7,) * prompt, 0, limit) for prompt, limit in shapes]
+    plan = scheduler.Scheduler(rows, max(map(scheduler.pages_of, rows)) + spare, 5, None)
+    while plan.running or plan.waiting:
+        plan.admit()
+        prompts = {id(each.prompt): each.prompt.pages for each in plan.running}
+        pages = sum([*prompts.values(), *(each.own_pages for each in plan.running)], plan.free)
+        assert plan.running and len(pages) == len(set(pages))
+        for each in plan.running:
+            each.row.tokens += [0] * min(8, each.row.limit - len(each.row.tokens))
+            assert len(each.row.tokens) <= 16 * len(each.own_pages)
+            if len(each.row.tokens) == each.row.limit:
+                plan.finish(each)
+        plan.grow(8)
 
 
 def test_a_prompt_is_prefilled_once_for_its_group():

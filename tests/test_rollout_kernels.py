@@ -11,7 +11,7 @@ from trainer_ext.kernels import draw, pages, rotary
 from trainer_ext.kernels.pages import PAGE, LayerPages, PagedRows, Pool
 
 pytest.importorskip("triton")
-from trainer_ext.kernels import draw_triton, pages_triton, rotary_triton, top_k_triton
+from trainer_ext.kernels import draw_triton, pages_triton, rotary_triton, router_triton, top_k_triton
 
 both = pytest.mark.parametrize(
     "attention", [partial(pages_triton.paged_attention, chip=CHIP), pages.paged_attention], ids=["triton", "twin"]
@@ -61,6 +61,28 @@ def test_sliding_window_and_sinks(attention):
 
 
 @both
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_run_of_rows_reads_its_prompt_together(attention, dtype, window):
+    """Rows 1 to 3 share 291 tokens, which three programs read. Row 0 has them too, and is in no run."""
+    layer, sinks, shared = LayerPages(0, 2, 24, 16, dtype), torch.randn(6, device=DEVICE), 291
+    pool = Pool(sum(layer.sizes), torch.zeros(1, dtype=torch.int64, device=DEVICE))
+    pool.allocate(27).fill_(255)
+    as_int = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
+    table, lengths = as_int([[*range(19), 19 + 2 * row, 20 + 2 * row] for row in range(4)]), [300, 292, 320, 293]
+    rows = [[torch.randn(n, *size, device=DEVICE).to(dtype) for size in ((6, 24), (2, 24), (2, 16))] for n in lengths]
+    for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        for own, first in zip(row, rows[0], strict=True):
+            own[:shared] = first[:shared]
+        alone = PagedRows(table[index, None], as_int([shared]), as_int([length - 1]), as_int([0, length - 1]), 319)
+        pages.paged_attention(*(each[:-1] for each in row), pool, layer, alone, 0.2)
+    runs = as_int([[1, 3], [0, 0]]), as_int([0, shared, shared, shared])
+    batch = PagedRows(table, as_int([shared] * 4), as_int(lengths), as_int(range(5)), 1, *runs)
+    out = attention(*(torch.stack([row[i][-1] for row in rows]) for i in range(3)), pool, layer, batch, 0.2, window, sinks)
+    assert error(out, torch.stack([reference(*row, window, sinks)[-1] for row in rows])) < TOLERANCE[dtype]
+
+
+@both
 def test_latent_attention(attention):
     assert prefill_then_decode(attention, torch.float32, latent=True) < 1e-5
 
@@ -88,6 +110,23 @@ def test_top_k_takes_the_first_of_equals_and_survives_nan():
     torch.testing.assert_close(top_k_triton.top_k(scores, 6), (wanted.values[:, :6], wanted.indices[:, :6]))
     for row in (torch.nan, -torch.nan):
         assert top_k_triton.top_k(torch.full_like(scores[:1], row), 6)[1].tolist() == [list(range(6))]
+
+
+@pytest.mark.parametrize("normalise", [False, True])
+@pytest.mark.parametrize("replayed", [False, True])
+def test_the_softmax_router_with_gradients(normalise, replayed):
+    logits = torch.randn(7, 60, device=DEVICE, requires_grad=True)
+    own = ids = logits.topk(6).indices
+    forced = torch.rand(7, 3, 60, device=DEVICE).topk(6).indices.short()[:, 1] if replayed else None
+    if replayed:
+        forced[2] = -1
+        ids = torch.where(forced < 0, own, forced)
+    wanted = logits.softmax(1).gather(1, ids)
+    wanted = wanted / wanted.sum(1, keepdim=True) if normalise else wanted
+    weights, chosen, preferred = router_triton.route(logits, 6, normalise, torch.float32, forced)
+    assert torch.equal(chosen, ids) and torch.equal(preferred, own)
+    pull = torch.randn_like(wanted)
+    assert max(map(error, *((y, *torch.autograd.grad(y, logits, pull)) for y in (weights, wanted)))) < 1e-5
 
 
 def test_fp8_cache_in_the_twin():

@@ -15,7 +15,8 @@ KIB = 1024
 class Capability:
     """`shared_memory` is one program's limit, for when the driver is not asked.
 
-    `avoid_deepgemm` is the reason to keep vLLM and transformers on Triton for FP8.
+    `avoid_deepgemm` is the reason to keep vLLM and transformers on Triton for FP8. `hopper` turns on the streaming matmul
+    and overlapping launches, which have run on no other chip.
     """
 
     chips: str
@@ -26,6 +27,7 @@ class Capability:
     graphs: bool = True
     flash_attention: bool = True
     avoid_deepgemm: str | None = None
+    hopper: bool = False
 
 
 _SLOWER = "Triton was reported 10% faster than DeepGEMM on B200, and DeepGEMM's re-quantised scales change the policy"
@@ -39,7 +41,9 @@ TABLE: dict[tuple[str, tuple[int, int] | None], Capability] = {
     ("cuda", (8, 0)): Capability("A100, A800", 163 * KIB),
     ("cuda", (8, 6)): Capability("A10, A40, RTX 30", 99 * KIB),
     ("cuda", (8, 9)): Capability("L4, L40S, RTX 40", 99 * KIB, native_fp8=True),
-    ("cuda", (9, 0)): Capability("H100, H200, GH200, H800, H20", 227 * KIB, native_fp8=True, avoid_deepgemm=_WARM_UP),
+    ("cuda", (9, 0)): Capability(
+        "H100, H200, GH200, H800, H20", 227 * KIB, native_fp8=True, avoid_deepgemm=_WARM_UP, hopper=True
+    ),
     ("cuda", (10, 0)): Capability("B200, GB200", 227 * KIB, native_fp8=True, avoid_deepgemm=_SLOWER),
     ("cuda", (10, 3)): Capability("B300, GB300", 227 * KIB, native_fp8=True, avoid_deepgemm=_SLOWER),
     ("cuda", (11, 0)): Capability("Jetson Thor", 227 * KIB, native_fp8=True),
@@ -105,4 +109,5 @@ def require_fp8_hardware(device: Device, setting: str, instead: str) -> None:
 
 def chip(device: Device) -> Chip:
     row = capability(device)
-    return Chip(device.name, device.shared_memory or row.shared_memory, row.native_fp8)
+    shared_memory, processors = device.shared_memory or row.shared_memory, device.processors or Chip.processors
+    return Chip(device.name, shared_memory, row.native_fp8, row.hopper, processors)

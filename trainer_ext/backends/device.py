@@ -21,6 +21,7 @@ class Device:
     memory: int | None = None
     shared_memory: int | None = None
     triton: bool = True
+    processors: int | None = None
 
     @property
     def capability_text(self) -> str | None:
@@ -47,8 +48,8 @@ def detect(device: torch.device) -> Device:
         found: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             return Device("rocm", found.name, None, found.total_memory, None, triton)
-        shared = found.shared_memory_per_block_optin
-        return Device("cuda", found.name, (found.major, found.minor), found.total_memory, shared, triton)
+        shared, count = found.shared_memory_per_block_optin, found.multi_processor_count
+        return Device("cuda", found.name, (found.major, found.minor), found.total_memory, shared, triton, count)
     if device.type == "xpu":
         found = torch.xpu.get_device_properties(device)
         return Device("xpu", found.name, None, found.total_memory, None, triton)

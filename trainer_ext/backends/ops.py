@@ -110,6 +110,14 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return top_k_triton.top_k(scores, k)
 
 
+def route(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """For a GPU that runs the kernels."""
+    from ..kernels import router_triton
+
+    with torch.accelerator.device_index(logits.device.index):
+        return router_triton.route(logits, *rest)
+
+
 @cache
 def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

@@ -55,14 +55,17 @@ def routed(routing: Routing) -> Iterator[Routing]:
         _current.reset(token)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _RouterHooks:
+    """A `fused` router follows the routing by itself, where the kernels run."""
+
     layer: int
     experts: int
     top_k: int | None
+    fused: bool = False
 
-    def enter(self, *_: Any) -> None:
-        if routing := _current.get():
+    def enter(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if (routing := _current.get()) and not (self.fused and ops.uses_triton(inputs[0].device)):
             routing.open_modes.append(_AnswerTopK(routing, self).__enter__())
 
     def leave(self, *_: Any) -> None:
@@ -98,6 +101,11 @@ class _AnswerTopK(TorchFunctionMode):
         return torch.return_types.topk((values, ids))
 
 
+def router_hooks(module: nn.Module) -> _RouterHooks | None:
+    owners = (getattr(hook, "__self__", None) for hook in module._forward_hooks.values())
+    return next((owner for owner in owners if isinstance(owner, _RouterHooks)), None)
+
+
 def watch_routers(model: nn.Module) -> None:
     for layer, (name, experts) in enumerate(experts_modules(model)):
         block = model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
@@ -105,7 +113,7 @@ def watch_routers(model: nn.Module) -> None:
         router = getattr(router, "base_layer", router)
         if router is None or isinstance(router, nn.Linear):
             router = block
-        if any(isinstance(getattr(hook, "__self__", None), _RouterHooks) for hook in router._forward_hooks.values()):
+        if router_hooks(router):
             continue
         top_k = getattr(router, "top_k", None) or getattr(experts.config, "num_experts_per_tok", None)
         hooks = _RouterHooks(layer, expert_count(experts), top_k)

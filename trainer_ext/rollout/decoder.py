@@ -2,13 +2,14 @@
 
 import warnings
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.pages import PagedRows, Pool
+from ..kernels.pages import BUNDLE, PagedRows, Pool
 from ..layers.peers import Peers
 from ..layers.routing import Routing, routed, stacked
 from ..messages import say_once
@@ -18,6 +19,7 @@ from .scheduler import Running
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 MOST_ROWS = BUCKETS[-1]
+LEAST_BUNDLED = 64  # Tokens. A shorter prompt is quicker read again than merged in.
 
 
 def page_table(page_lists: list[list[int]], rows: int, width: int) -> Tensor:
@@ -25,6 +27,17 @@ def page_table(page_lists: list[list[int]], rows: int, width: int) -> Tensor:
     for line, pages in zip(table, page_lists, strict=False):
         line[: len(pages)] = pages
     return torch.from_numpy(table)
+
+
+def bundles_of(running: list[Running]) -> list[tuple[int, int]]:
+    """First row and count of each run of rows that read the same prompt."""
+    found, first = [], 0
+    for (_, shared), run in groupby(running, lambda each: (each.prompt.pages[:1], each.prompt.shared)):
+        end = first + len(list(run))
+        if shared >= LEAST_BUNDLED:
+            found += [(row, min(BUNDLE, end - row)) for row in range(first, end - 1, BUNDLE)]
+        first = end
+    return found
 
 
 class Decoder:
@@ -39,7 +52,8 @@ class Decoder:
         self.layout, self.pool, self.how, self.graphed, self.peers = layout, pool, how, graphed, peers
         zeros = partial(torch.zeros, device=pool.address.device)
         self.tokens, self.keys = zeros(2, MOST_ROWS, dtype=torch.int64)
-        self.lengths, self.shared, self.prompt_lengths, self.active = zeros(4, MOST_ROWS, dtype=torch.int32)
+        self.lengths, self.shared, self.prompt_lengths, self.active, self.bundled = zeros(5, MOST_ROWS, dtype=torch.int32)
+        self.bundles = zeros(MOST_ROWS // 2, 2, dtype=torch.int32)
         self.table = zeros(MOST_ROWS, table_width, dtype=torch.int32)
         self.starts = torch.arange(MOST_ROWS + 1, dtype=torch.int32, device=pool.address.device)
         self.logprobs = zeros(MOST_ROWS, dtype=torch.float32)
@@ -60,6 +74,11 @@ class Decoder:
         buffers = self.tokens, self.keys, self.lengths, self.shared, self.prompt_lengths, self.active
         for buffer, column in zip(buffers, columns, strict=True):
             buffer[: self.size] = column
+        bundles, bundled = bundles_of(running), torch.zeros(self.size, dtype=torch.int32)
+        for first, count in bundles:
+            bundled[first : first + count] = running[first].prompt.shared
+        self.bundles.copy_(torch.tensor(bundles + [(0, 0)] * (len(self.bundles) - len(bundles))))
+        self.bundled[: self.size] = bundled
         pages = [each.prompt.pages + each.own_pages for each in running]
         width = max(map(len, pages), default=1)
         self.table[: self.size, :width] = page_table(pages, self.size, width).to(self.table.device)
@@ -84,7 +103,8 @@ class Decoder:
     def _step(self, model: Any) -> None:
         live = slice(self.size)
         tokens, lengths, shared = self.tokens[live], self.lengths[live], self.shared[live]
-        rows = PagedRows(self.table[live], shared, lengths, self.starts[: self.size + 1], 1)
+        runs = (self.bundles[: self.size // 2], self.bundled[live]) if self.size > 1 else ()
+        rows = PagedRows(self.table[live], shared, lengths, self.starts[: self.size + 1], 1, *runs)
         positions = lengths - 1
         with routed(Routing()) as routing, self.peers.equal_rows():
             logits = forward(model, tokens, positions.long(), partial(self.layout.attend, self.pool, rows))

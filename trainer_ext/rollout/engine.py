@@ -120,7 +120,10 @@ class Engine:
                     for prompt in fresh:
                         prompt.routes = [piece.to(route_type) for piece in prompt.routes] if route_type else []
                     decoder.load(scheduler.running)
-                changed = decoder.peers.any(self._decode(model, scheduler, route_type, bar))
+                finished = self._decode(model, scheduler, route_type, bar)
+                changed = decoder.peers.any(scheduler.grow(STEPS_PER_LOOK) or finished)
+            if scheduler.held_back:
+                say_once("The rollout's keys and values do not all fit in free memory, so some rows wait for others.")
             if kept and scheduler.finished:
                 kept.memory, kept.finished = decoder.pool.memory, scheduler.finished
         finally:
@@ -179,6 +182,4 @@ class Engine:
                 f" {free_memory(device) / 2**30:.2f} GiB is free. Lower max_completion_length or max_new_tokens,"
                 " or shorten the prompts."
             )
-        if available < wanted:
-            say_once("The rollout's keys and values do not all fit in free memory, so some rows wait for others.")
         return min(wanted, available)

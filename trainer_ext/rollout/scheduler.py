@@ -1,10 +1,12 @@
 """Which rows run now, and which pages they hold. No tensors here."""
 
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
 
 from ..kernels.pages import PAGE
 from .sampling import Row
+
+AHEAD = 64  # Tokens for which a row gets pages at a time, when they are scarce.
 
 
 def _pages(tokens: int) -> int:
@@ -68,7 +70,8 @@ def continuations(rows: list[Row], finished: list[Running]) -> dict[int, Running
 
 
 class Scheduler:
-    """Admits a row with pages for its whole limit, so a running row is never stopped for want of room.
+    """If the pages suffice for every row's whole limit, a row gets them as it starts. Otherwise it gets them as it grows,
+    since most rows stop early. When they run out, the newest rows step back, and store their tokens again later.
 
     Page 0 is left to the rows that pad a batch. With `earlier`, from `continuations`, finished rows keep their
     pages for another turn, and `pages` must be at least `pages_to_keep`.
@@ -79,43 +82,82 @@ class Scheduler:
         for row in rows:
             groups.setdefault(row.prompt, []).append(row)
         self.waiting = deque(row for group in groups.values() for row in group)
-        self.unfinished = Counter({prompt: len(group) for prompt, group in groups.items()})
         held = {page for each in (earlier or {}).values() for page in each.prompt.pages + each.own_pages}
         self.free, self.most_rows = [page for page in range(pages, 0, -1) if page not in held], most_rows
-        self.earlier = earlier
+        self.earlier, self.scarce = earlier, earlier is None and pages < pages_wanted(rows, most_rows)
         self.finished: list[Running] = []
         self.prompts: dict[tuple[int, ...], Prompt] = {}
         self.running: list[Running] = []
+        self.held_back = False
 
     def admit(self) -> list[Prompt]:
-        """Start the waiting rows that fit, and return the prompts that are not stored yet."""
-        fresh = []
+        """Start the waiting rows that fit, and return the tokens that are not stored yet."""
+        fresh, spare = [], sum(map(self._reserve, self.running))
+        if self.waiting and self.earlier is None:
+            self._drop_idle_prompts(but=self.waiting[0].prompt)
         while self.waiting and len(self.running) < self.most_rows:
             row = self.waiting[0]
             if self.earlier and (before := self.earlier.get(id(row))):
-                pages = before.prompt.pages + before.own_pages + self._take(PAGE * _growth(row, before))
+                pages = before.prompt.pages + before.own_pages + self._take(_growth(row, before))
                 stored = len(before.row.prompt) + len(before.row.tokens) - 1
                 fresh.append(Prompt(row.prompt[:-1], pages, row, before.prompt.shared, stored, list(before.row.routes)))
                 self.running.append(Running(self.waiting.popleft(), fresh[-1], []))
                 continue
-            if (_pages(row.limit) if row.prompt in self.prompts else pages_of(row)) > len(self.free):
+            shared, own = len(row.prompt) - 1, self._own_pages(row)
+            if own + _pages(shared) * (row.prompt not in self.prompts) + spare > len(self.free):
+                self.held_back = True
                 break
             if row.prompt not in self.prompts:
-                shared = len(row.prompt) - 1
-                self.prompts[row.prompt] = Prompt(row.prompt[:-1], self._take(shared), row, shared)
+                self.prompts[row.prompt] = Prompt(row.prompt[:-1], self._take(_pages(shared)), row, shared)
                 fresh.append(self.prompts[row.prompt])
-            self.running.append(Running(self.waiting.popleft(), self.prompts[row.prompt], self._take(row.limit)))
+            self.running.append(started := Running(self.waiting.popleft(), self.prompts[row.prompt], self._take(own)))
+            if row.tokens:
+                pages = started.prompt.pages + started.own_pages
+                fresh.append(Prompt((*row.prompt, *row.tokens[:-1]), pages, row, shared, shared))
+            spare += self._reserve(started)
         return fresh
+
+    def grow(self, steps: int) -> bool:
+        """Make room for the running rows' next steps, and tell whether any page changed hands."""
+        changed = False
+        for each in self.running if self.scarce else ():
+            if min(each.row.limit, len(each.row.tokens) + steps) <= PAGE * len(each.own_pages):
+                continue
+            changed, wanted = True, self._own_pages(each.row) - len(each.own_pages)
+            while wanted > len(self.free) and self.running[-1] is not each:
+                self._step_back()
+            if wanted > len(self.free):
+                self._drop_idle_prompts()
+            if wanted > len(self.free):
+                self._step_back()
+            else:
+                each.own_pages += self._take(wanted)
+        return changed
 
     def finish(self, done: Running) -> None:
         self.running = [other for other in self.running if other is not done]
-        if self.earlier is not None:
+        if self.earlier is None:
+            self.free += done.own_pages
+        else:
             self.finished.append(done)
-            return
-        self.free += done.own_pages
-        self.unfinished[done.row.prompt] -= 1
-        if not self.unfinished[done.row.prompt]:
-            self.free += self.prompts.pop(done.row.prompt).pages
 
-    def _take(self, tokens: int) -> list[int]:
-        return [self.free.pop() for _ in range(_pages(tokens))]
+    def _own_pages(self, row: Row, times: int = 1) -> int:
+        return _pages(min(row.limit, len(row.tokens) + times * AHEAD) if self.scarce else row.limit)
+
+    def _reserve(self, each: Running) -> int:
+        """Kept free, so that a row that starts is not soon sent back."""
+        return self._own_pages(each.row, 2) - len(each.own_pages) if self.scarce else 0
+
+    def _step_back(self) -> None:
+        newest, self.held_back = self.running.pop(), True
+        self.waiting.appendleft(newest.row)
+        self.free += newest.own_pages
+        self._drop_idle_prompts()
+
+    def _drop_idle_prompts(self, but: tuple[int, ...] | None = None) -> None:
+        used = {id(each.prompt) for each in self.running}
+        for tokens in [tokens for tokens, prompt in self.prompts.items() if id(prompt) not in used and tokens != but]:
+            self.free += self.prompts.pop(tokens).pages
+
+    def _take(self, pages: int) -> list[int]:
+        return [self.free.pop() for _ in range(pages)]

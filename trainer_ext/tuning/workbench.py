@@ -10,9 +10,9 @@ from torch import Tensor
 from ..backends.capabilities import capability
 from ..backends.device import detect
 from ..kernels.codes import decode, encode, round_activations
-from ..kernels.matmul_triton import STEPS, matmul
 from ..kernels.operands import Lora, Projection, Weight
 from ..kernels.pairs_triton import Pairs, sort_pairs
+from ..kernels.project import STEPS, matmul
 from ..kernels.tiles import Chip, Tile
 from ..loading.quantise import joined
 from .candidates import RANK
@@ -57,13 +57,14 @@ class Workbench:
         routes = [
             torch.rand(tokens, experts, device=self.device).topk(top_k).indices for _ in range(calls * bool(experts))
         ]
-        self.pairs: list[Pairs | None] = [sort_pairs(ids, experts) for ids in routes] or [None] * calls  # type: ignore[list-item]
+        self.pairs: list[Pairs | None] = [sort_pairs(ids, experts, self.chip) for ids in routes]
+        self.pairs = self.pairs or [None] * calls
         self.expected: tuple[Tensor, Tensor] | None = None
 
     def run(self, tile: Tile, call: int = 0) -> Tensor:
         projection = self.projections[call % len(self.projections)]
-        options = {"keep": self.step.transposed, "native_fp8": self.chip.native_fp8, "fp8_activations": self.rounded}
-        return matmul(self.x, projection, self.pairs[call], self.step, tile, **options).out  # type: ignore[arg-type]
+        options = {"keep": self.step.transposed, "fp8_activations": self.rounded}
+        return matmul(self.x, projection, self.pairs[call], self.step, tile, self.chip, **options).out
 
     def is_right(self, tile: Tile) -> bool:
         """Every row is written, finite and the same in a second run, and three experts' rows equal PyTorch's."""
@@ -92,7 +93,7 @@ class Workbench:
             else:
                 y = (round_activations(x) if self.rounded else x) @ matrix.T + x @ delta.T
             results.append(self.step.activation(y) if self.step.activation else y)
-            places.append(order[rows] if self.step.scatter else rows)
+            places.append(rows)
         return torch.cat(places), torch.cat(results)
 
     def microseconds(self, tile: Tile) -> float:

@@ -1,0 +1,52 @@
+"""Finish a matmul whose depth was divided: sum the splits in order, and add the adapter and the bias."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .overlap_triton import follow, overlapped
+from .tiles import MOST_SPLITS, Chip, rank_block
+
+
+@triton.jit
+def _total(parts, row, column, rows, width, splits, SPLITS: tl.constexpr):
+    total = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
+    for split in tl.static_range(SPLITS):
+        mask = (row < tl.where(split < splits, rows, 0))[:, None] & (column < width)[None, :]
+        total += tl.load(parts + (split * rows + row[:, None]) * width + column[None, :], mask, other=0.0)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def _sum_splits(
+    parts, narrow, b, bias, low, out, rows, N, rank: tl.constexpr, splits,
+    SPLITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One program writes 16 rows by BLOCK_N columns."""
+    follow(OVERLAP)
+    n, row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1) * 16 + tl.arange(0, 16)
+    total = _total(parts, row, n, rows, N, splits, SPLITS)
+    if b is not None:
+        for start in tl.static_range(0, rank, BLOCK_R):
+            r = start + tl.arange(0, BLOCK_R)
+            b_tile = tl.load(b + r[:, None] * N + n[None, :], (r < rank)[:, None] & (n < N)[None, :], other=0.0)
+            low_tile = _total(narrow, row, r, rows, rank, splits, SPLITS).to(b_tile.dtype)
+            if low is not None:
+                mask = (row < rows)[:, None] & (r < tl.where(tl.program_id(0) == 0, rank, 0))[None, :]
+                tl.store(low + row[:, None] * rank + r[None, :], low_tile, mask)
+            total = tl.dot(low_tile, b_tile, total, input_precision="ieee")
+    if bias is not None:
+        total += tl.load(bias + n, n < N, other=0.0).to(tl.float32)[None, :]
+    tl.store(out + row[:, None] * N + n[None, :], total, (row < rows)[:, None] & (n < N)[None, :])
+
+
+def sum_splits(
+    parts: Tensor, narrow: Tensor | None, b: Tensor | None, bias: Tensor | None, low: Tensor | None, out: Tensor,
+    chip: Chip,
+) -> None:  # fmt: skip
+    """`parts` is [splits, rows, out] and `narrow` [splits, rows, rank], in fp32. `low` gets the latter's sum."""
+    (splits, rows, width), rank = parts.shape, 0 if b is None else b.shape[1]
+    _sum_splits[triton.cdiv(width, 64), triton.cdiv(rows, 16)](
+        parts, narrow, b, bias, low, out, rows, width, rank, splits, MOST_SPLITS, 64, rank_block(rank),
+        **overlapped(chip.hopper),
+    )  # fmt: skip

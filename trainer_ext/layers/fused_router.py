@@ -1,0 +1,35 @@
+"""A forward with fewer kernels for the common router. It runs only on a GPU, while routing is recorded."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..backends import ops
+from .routing import current_routing, router_hooks
+
+# Softmax over all experts, top-k, and an optional division by their sum. The value tells whether the weights stay in
+# fp32. Each is tested against stock.
+ROUTERS = {"Qwen3MoeTopKRouter": False, "MixtralTopKRouter": True}
+
+
+def _forward(router: Any, layer: int, hidden_states: Tensor) -> Any:
+    if not (routing := current_routing()) or not ops.uses_triton(hidden_states.device):
+        return type(router).forward(router, hidden_states)
+    logits = nn.functional.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
+    dtype = torch.float32 if ROUTERS[type(router).__name__.removeprefix("Parametrized")] else logits.dtype
+    forced = routing.chosen.get(layer, None if routing.forced is None else routing.forced[:, layer])
+    weights, ids, own = ops.route(logits, router.top_k, getattr(router, "norm_topk_prob", True), dtype, forced)
+    if layer not in routing.chosen:
+        routing.chosen[layer], routing.preferred[layer] = ids, own
+        routing.experts = max(routing.experts, logits.shape[1])
+    return logits, weights, ids
+
+
+def use_fused_routers(model: nn.Module) -> None:
+    for module in model.modules():
+        kind, hooks = type(module), router_hooks(module)
+        known = kind.__name__ in ROUTERS and kind.__module__.startswith("transformers.models.")
+        if known and hooks and "forward" not in vars(module):
+            module.forward, hooks.fused = partial(_forward, module, hooks.layer), True
