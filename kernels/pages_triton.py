@@ -180,9 +180,6 @@ def _merge(
     tl.store(out + vector * VALUE + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares), column < VALUE)
 
 
-KNOBS = {"block_n": 64, "stages": 3, "fill": 256, "warps": 4}
-
-
 def paged_attention(
     query: Tensor, key: Tensor, value: Tensor, pool: Pool, layer: LayerPages, rows: PagedRows,
     scale: float, window: int | None = None, sinks: Tensor | None = None, *, chip: Chip,
@@ -206,7 +203,7 @@ def paged_attention(
     while block_n > 16 and (3 * block_n + tallest) * token_bytes > chip.shared_memory:
         block_n //= 2
     # Few rows cannot fill the chip, so their keys are split between programs.
-    splits = min(MOST_SPLITS, triton.cdiv(KNOBS["fill"], count * layer.heads)) if decoding else 1
+    splits = min(MOST_SPLITS, triton.cdiv(256, count * layer.heads)) if decoding else 1
     # Nothing is gained where one row's heads fill a program, and a window soon leaves the prompt behind.
     bundles = rows.bundles if 2 * group <= tallest and not window else None
     shared_splits = 0 if bundles is None else min(MOST_SPLITS, triton.cdiv(256 * BUNDLE, count * layer.heads))
@@ -217,17 +214,18 @@ def paged_attention(
         parts = query.new_empty(tokens, query_heads, slots, layer.value_width, dtype=torch.float32)
         split_totals = query.new_empty(tokens, query_heads, slots, dtype=torch.float32)
 
-    def attend(runs: Tensor | None, items: int, most_new: int, block_m: int, ways: int, block_n, stages, warps) -> None:
+    def attend(runs: Tensor | None, items: int, most_new: int, block_m: int, ways: int) -> None:
         _attend[triton.cdiv(most_new * group, block_m) * ways, layer.heads, items](
             query, parts, split_totals, sinks if runs is None else None, runs, bundled, *where,
             pool.page_bytes // layer.dtype.itemsize, rows.table.stride(0), *query.stride()[:2], scale, window or 2**30,
             ways, slots, **shape, GROUP=group, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_KEY=block_key,
-            BLOCK_VALUE=block_value, LATENT=layer.latent, num_stages=stages, num_warps=warps, **overlap,
+            BLOCK_VALUE=block_value, LATENT=layer.latent, num_stages=3, **overlap,
         )  # fmt: skip
 
     if bundles is not None:
-        attend(bundles, len(bundles), BUNDLE, min(tallest, max(16, triton.next_power_of_2(BUNDLE * group))), shared_splits, block_n, 3, 4)
-    attend(None, count, rows.most_new, 16 if decoding else tallest, splits, min(block_n, KNOBS["block_n"]), KNOBS["stages"], KNOBS["warps"])
+        block_m = min(tallest, max(16, triton.next_power_of_2(BUNDLE * group)))
+        attend(bundles, len(bundles), BUNDLE, block_m, shared_splits)
+    attend(None, count, rows.most_new, 16 if decoding else tallest, splits)
     if slots > 1:
         _merge[(tokens * query_heads,)](
             parts, split_totals, bundled, out, splits, slots, query_heads, layer.value_width, 2 * MOST_SPLITS,

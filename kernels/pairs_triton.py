@@ -10,6 +10,8 @@ from torch import Tensor
 from .overlap_triton import follow, overlapped
 from .tiles import Chip
 
+FEW_PAIRS, CHUNK = 4096, 1024
+
 
 class Pairs(NamedTuple):
     """Expert e owns sorted rows `offsets[e]` to `offsets[e + 1]`, and sorted row i is pair `order[i]`.
@@ -47,11 +49,63 @@ def _sort_pairs(ids, order, offsets, places, taken, count, BLOCK: tl.constexpr, 
             row += tl.sum(mine.to(tl.int32))
 
 
+@triton.jit
+def _chosen(ids, pair, count, experts):
+    """The pairs' experts, or `experts` for those that are skipped."""
+    chosen = tl.load(ids + pair, pair < count, other=-1).to(tl.int32)
+    return tl.where((chosen >= 0) & (chosen < experts), chosen, experts)
+
+
+@triton.jit
+def _tally(chosen, experts, BLOCK_E: tl.constexpr):
+    return tl.histogram(tl.minimum(chosen, BLOCK_E - 1), BLOCK_E, chosen < experts)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _count_pairs(ids, counts, count, experts, CHUNK: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr):
+    follow(OVERLAP)
+    chosen = _chosen(ids, tl.program_id(0) * CHUNK + tl.arange(0, CHUNK), count, experts)
+    tl.store(counts + tl.program_id(0) * BLOCK_E + tl.arange(0, BLOCK_E), _tally(chosen, experts, BLOCK_E))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _place_pairs(
+    ids, counts, order, offsets, places, taken, count, experts,
+    CHUNK: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The same order as `_sort_pairs`, where one program for each expert would take too long: one takes a chunk."""
+    follow(OVERLAP)
+    own, expert, lane = tl.program_id(0), tl.arange(0, BLOCK_E), tl.arange(0, 128)
+    totals, earlier = tl.zeros((BLOCK_E,), tl.int32), tl.zeros((BLOCK_E,), tl.int32)
+    for start in range(0, tl.num_programs(0), 8192 // BLOCK_E):
+        chunk = start + tl.arange(0, 8192 // BLOCK_E)[:, None]
+        found = tl.load(counts + chunk * BLOCK_E + expert[None, :], chunk < tl.num_programs(0), other=0)
+        totals, earlier = totals + tl.sum(found, 0), earlier + tl.sum(tl.where(chunk < own, found, 0), 0)
+    ends = tl.cumsum(totals, 0)
+    if own == 0:
+        tl.store(offsets + 1 + expert, ends, expert < experts)
+        tl.store(offsets, 0)
+        tl.store(taken, 0)
+    rows = ends - totals + earlier
+    for start in range(own * CHUNK, (own + 1) * CHUNK, 128):
+        chosen = _chosen(ids, start + lane, count, experts)
+        ahead = tl.sum(((chosen[:, None] == chosen[None, :]) & (lane[:, None] < lane[None, :])).to(tl.int32), 0)
+        place = tl.gather(rows, tl.minimum(chosen, BLOCK_E - 1), 0) + ahead
+        tl.store(order + place, start + lane, chosen < experts)
+        tl.store(places + start + lane, place, chosen < experts)
+        rows += _tally(chosen, experts, BLOCK_E)
+
+
 def sort_pairs(ids: Tensor, experts: int, chip: Chip) -> Pairs:
     count = ids.numel()
     tensors = [ids.new_empty(size, dtype=torch.int32) for size in (count, experts + 1, count, 1)]
-    block, warps = (512, 4) if count <= 1024 else (4096, 16)
-    _sort_pairs[(experts + 1,)](ids, *tensors, count, BLOCK=block, num_warps=warps, **overlapped(chip.hopper))
+    overlap = overlapped(chip.hopper)
+    if count <= FEW_PAIRS:
+        _sort_pairs[(experts + 1,)](ids, *tensors, count, BLOCK=1024, num_warps=8, **overlap)
+    else:
+        counts = tensors[0].new_empty(-(-count // CHUNK), max(32, 1 << (experts - 1).bit_length()))
+        _count_pairs[(len(counts),)](ids, counts, count, experts, CHUNK, counts.shape[1], **overlap)
+        _place_pairs[(len(counts),)](ids, counts, *tensors, count, experts, CHUNK, counts.shape[1], **overlap)
     return Pairs(*tensors, ids.shape[1])  # type: ignore[call-arg, arg-type]
 
 

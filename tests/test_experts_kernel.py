@@ -38,6 +38,19 @@ def test_any_number_of_tokens_experts_and_choices(tokens, experts, top_k):
     layer.check(layer.twin())
 
 
+@pytest.mark.parametrize(("tokens", "experts"), [(300, 5), (1500, 5), (1500, 256)])
+def test_pairs_are_sorted_stably_and_skipped_ones_get_no_row(tokens, experts):
+    pytest.importorskip("triton")
+    from trainer_ext.kernels.pairs_triton import sort_pairs
+
+    ids = torch.randint(experts + 2, (tokens, 3), device=DEVICE)
+    pairs, flat = sort_pairs(ids, experts, CHIP), ids.flatten()
+    wanted = flat.argsort(stable=True)[: (flat < experts).sum()]
+    assert pairs.offsets.tolist() == [0, *flat.bincount()[:experts].cumsum(0).tolist()] and pairs.taken.item() == 0
+    assert pairs.order[: len(wanted)].tolist() == wanted.tolist()
+    assert pairs.places[wanted].tolist() == list(range(len(wanted)))
+
+
 @pytest.mark.parametrize("tile", [Tile(16, 32, 32, 4, 2), Tile(16, 64, 64, 4, 3, True), Tile(128, 128, 64, 8, 3, True)])
 def test_many_row_tiles_per_expert(tile):
     layer = Layer.random(tokens=170, experts=2, top_k=2, hidden=80, width=48, dtype=HALF)
