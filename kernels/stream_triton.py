@@ -249,7 +249,7 @@ def _multiply(
     ROUNDED: gl.constexpr = xs.dtype.primitive_bitwidth == 8
     INTERLEAVED: gl.constexpr = TRANSPOSED and len(scales) > 0
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 32 if ROUNDED else 16])
-    total, last = gl.zeros([WIDTH, ROWS], gl.float32, mma), stage
+    total = gl.zeros([WIDTH, ROWS], gl.float32, mma)
     for start in range(0, K, xs.shape[2]):
         mbarrier.wait(full.index(stage), phase)
         w, x = ws.index(2 * stage + side), xs.index(stage).slice(0, ROWS).permute((1, 0))
@@ -267,7 +267,6 @@ def _multiply(
         mbarrier.arrive(empty.index(stage), pred=start + xs.shape[2] * len(adapter) // 2 < K)
         if ROUNDED:
             total += part * by_row[None, :] * by_column[:, None]
-        last = stage
         stage, phase = _advance(stage, phase, xs.shape[0])
 
     if len(adapter) > 0:
@@ -279,7 +278,7 @@ def _multiply(
             b = gl.convert_layout(b, lanes)
         total = hopper.warpgroup_mma(b, low.permute((1, 0)), gl.convert_layout(total, wide, assert_trivial=True))
         _meet()
-        mbarrier.arrive(empty.index(last))
+        mbarrier.arrive(empty.index(gl.where(stage == 0, xs.shape[0], stage) - 1))
     _store(total.to(gl.bfloat16).permute(1, 0), pre, out, first, count, 2 * n_tile + side, N, GATED, INTERLEAVED)
     return stage, phase
 
