@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch_triton import launch
 from .operands import Activation
 from .pairs_triton import Pairs
 
@@ -70,7 +71,7 @@ def activation_grad(
     The output is recomputed into `grad`'s own memory.
     """
     grad_pre, grad_weights = torch.empty_like(pre), torch.zeros_like(weights)
-    _activation_grad[(len(grad),)](
+    launch(_activation_grad, len(grad))(
         grad, pre, grad_pre, weights, grad_weights, pairs.order, pairs.offsets, len(pairs.offsets) - 1,
         grad.shape[1], activation.alpha, activation.limit, KIND=activation.kind, BLOCK=256, num_warps=1,
     )  # fmt: skip

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch_triton import launch
+
 EIGHT_BF16 = tl.constexpr((tl.bfloat16,) * 8)
 
 
@@ -180,5 +182,5 @@ def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """E4M3 codes [rows, in] and fp32 scales [rows, in / 128] for a contiguous `x`."""
     (rows, width), groups = x.shape, triton.cdiv(x.shape[1], 128)
     codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(rows, groups, dtype=torch.float32)
-    _round_to_fp8[triton.cdiv(rows, 16), groups](x, codes, scales, rows, width, BLOCK=16)
+    launch(_round_to_fp8, triton.cdiv(rows, 16), groups)(x, codes, scales, rows, width, BLOCK=16)
     return codes, scales

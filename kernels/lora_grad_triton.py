@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch_triton import launch
 from .pairs_triton import Pairs
 
 
@@ -46,7 +47,7 @@ def lora_grad(
     experts, rank, width = len(pairs.offsets) - 1, low.shape[1], wide.shape[1]
     out = low.new_empty(experts, rank, width, dtype=dtype)
     block_r = 16 if rank <= 16 else 32
-    _lora_grad[triton.cdiv(width, 128), triton.cdiv(rank, block_r), experts](
+    launch(_lora_grad, triton.cdiv(width, 128), triton.cdiv(rank, block_r), experts)(
         low, wide, weights, out, pairs.order, pairs.offsets, pairs.top_k, rank, width,
         GATHER=gather, BLOCK_M=128 // wide.itemsize, BLOCK_N=128, BLOCK_R=block_r, num_stages=3,
     )  # fmt: skip

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .activation_triton import activate
 from .codes_triton import fp4_product, fp8_scales, load_tile
+from .launch_triton import admit_next, launch, overlapped, wait
 from .operands import NO_ACTIVATION, Activation, Weight
-from .overlap_triton import admit_next, overlapped, wait
 from .pairs_triton import Pairs
 from .tiles import Chip, Tile, rank_block
 
@@ -217,7 +217,7 @@ def tiled(
         data, planes = data.view(torch.int32), chip.native_fp8 and x.dtype == torch.bfloat16 and tile.swap and k >= 64
     parts = 2 if activation.kind == "swiglu" else weight.parts
     m_tiles = -(-rows // tile.m) if pairs is None else min(rows, rows // tile.m + experts)
-    _matmul[m_tiles * -(-width // n), len(out) if span else 1](
+    launch(_matmul, m_tiles * -(-width // n), len(out) if span else 1)(
         x, *(rounded or (None, None)), data, weight.scale, weight.part_scale, bias, a, b, low, pre, out,
         pairs and pairs.order, pairs and pairs.offsets, rows, experts, pairs.top_k if pairs else 1, width, depth, span,
         rank, lora_scale, out_scale, activation.alpha, activation.limit, high // parts, *data.stride(),

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .overlap_triton import admit_next, follow, overlapped, wait
-from .pages import PAGE as PAGE_TOKENS
+from .launch_triton import admit_next, follow, overlapped, wait
 from .pages import BUNDLE, LayerPages, PagedRows, Pool
+from .pages import PAGE as PAGE_TOKENS
 from .tiles import Chip
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -80,14 +80,14 @@ def _attend(
     """One program takes BLOCK_M (token, query head) pairs of one key head of one row, over one split of its keys.
 
     With `split_totals`, `out` is [tokens, heads, slots, VALUE] and each split leaves its log2-sum-exp there.
-    With `bundles`, it takes a run of rows over their shared keys, and fills the last slots. The launch for the
-    rows' other keys follows, and runs beside it.
+    With `bundles`, it takes a run of rows over their shared keys, and fills the last slots. That launch
+    follows the one for the rows' other keys, and runs beside it.
     """
     dtype: tl.constexpr = query.dtype.element_ty
     FP8: tl.constexpr = STORED.primitive_bitwidth == 8
     block, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     head, row = tl.program_id(1), tl.program_id(2)
-    EARLY: tl.constexpr = OVERLAP and bundles is None and bundled is not None
+    EARLY: tl.constexpr = OVERLAP and bundles is not None
     wait(OVERLAP and not EARLY)
     admit_next(OVERLAP)
     if bundles is None:
@@ -96,6 +96,9 @@ def _attend(
     else:
         first, new = tl.load(bundles + 2 * row), tl.load(bundles + 2 * row + 1)
         row = first
+    # Whatever follows takes this launch's end for the end of the one before, so one program always waits.
+    if tl.program_id(0) + head + tl.program_id(2) + new == 0:
+        wait(EARLY)
     if block * BLOCK_M >= new * GROUP:
         return
     pair = block * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -222,10 +225,10 @@ def paged_attention(
             BLOCK_VALUE=block_value, LATENT=layer.latent, num_stages=3, **overlap,
         )  # fmt: skip
 
+    attend(None, count, rows.most_new, 16 if decoding else tallest, splits)
     if bundles is not None:
         block_m = min(tallest, max(16, triton.next_power_of_2(BUNDLE * group)))
         attend(bundles, len(bundles), BUNDLE, block_m, shared_splits)
-    attend(None, count, rows.most_new, 16 if decoding else tallest, splits)
     if slots > 1:
         _merge[(tokens * query_heads,)](
             parts, split_totals, bundled, out, splits, slots, query_heads, layer.value_width, 2 * MOST_SPLITS,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .overlap_triton import follow, overlapped
+from .launch_triton import follow, launch, overlapped
 from .tiles import Chip
 
 FEW_PAIRS, CHUNK = 4096, 1024
@@ -101,11 +101,11 @@ def sort_pairs(ids: Tensor, experts: int, chip: Chip) -> Pairs:
     tensors = [ids.new_empty(size, dtype=torch.int32) for size in (count, experts + 1, count, 1)]
     overlap = overlapped(chip.hopper)
     if count <= FEW_PAIRS:
-        _sort_pairs[(experts + 1,)](ids, *tensors, count, BLOCK=1024, num_warps=8, **overlap)
+        launch(_sort_pairs, experts + 1)(ids, *tensors, count, BLOCK=1024, num_warps=8, **overlap)
     else:
         counts = tensors[0].new_empty(-(-count // CHUNK), max(32, 1 << (experts - 1).bit_length()))
-        _count_pairs[(len(counts),)](ids, counts, count, experts, CHUNK, counts.shape[1], **overlap)
-        _place_pairs[(len(counts),)](ids, counts, *tensors, count, experts, CHUNK, counts.shape[1], **overlap)
+        launch(_count_pairs, len(counts))(ids, counts, count, experts, CHUNK, counts.shape[1], **overlap)
+        launch(_place_pairs, len(counts))(ids, counts, *tensors, count, experts, CHUNK, counts.shape[1], **overlap)
     return Pairs(*tensors, ids.shape[1])  # type: ignore[call-arg, arg-type]
 
 
@@ -131,11 +131,10 @@ def _sum_pairs(
     tl.store(out + token * width + column, total, column < width)
 
 
-def sum_pairs(rows: Tensor, ids: Tensor, weights: Tensor | None, pairs: Pairs, chip: Chip) -> Tensor:
-    """[tokens * top_k, width], sorted by expert, to [tokens, width]."""
+def sum_pairs(rows: Tensor, ids: Tensor, weights: Tensor | None, pairs: Pairs, out: Tensor, chip: Chip) -> Tensor:
+    """[tokens * top_k, width], sorted by expert, into `out` [tokens, width]."""
     (tokens, top_k), width = ids.shape, rows.shape[1]
-    out = rows.new_empty(tokens, width)
-    _sum_pairs[tokens, triton.cdiv(width, 1024)](
+    launch(_sum_pairs, tokens, -(-width // 1024))(
         rows, ids, pairs.places, weights, out, len(pairs.offsets) - 1, width, top_k, 1024, **overlapped(chip.hopper)
     )
     return out

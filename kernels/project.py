@@ -1,6 +1,8 @@
 """One projection as kernel launches: the adapter's narrow pass, and the matmul that suits the tile."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -47,14 +49,17 @@ class Product(NamedTuple):
 
 def matmul(
     x: Tensor, projection: Projection, pairs: Pairs | None, step: Step, tile: Tile, chip: Chip,
-    *, keep: bool = False, fp8_activations: bool = False,
+    *, keep: bool = False, fp8_activations: bool = False, later: list[Callable[[], None]] | None = None,
 ) -> Product:  # fmt: skip
-    """Apply a projection to contiguous `x`. Its adapter must be packed. With no `pairs`, there is one expert."""
+    """Apply a projection to contiguous `x`. Its adapter must be packed. With no `pairs`, there is one expert.
+
+    If `low` can be had without the rest, the call that fills `out` is left in `later`.
+    """
     weight, lora, bias = projection
     _, width, depth = weight.shape
     if step.transposed:
         width, bias, lora = depth, None, lora and lora.transposed()
-    rows, activation = len(x) if pairs is None else len(pairs.order), step.activation or NO_ACTIVATION
+    rows, activation = (x if pairs is None else pairs.order).shape[0], step.activation or NO_ACTIVATION
     out = x.new_empty(rows, width // 2 if step.activation and activation.gated else width)
     rounded = round_to_fp8(x) if fp8_activations else None
     if tile.kernel == "split":
@@ -73,13 +78,18 @@ def matmul(
     if tile.kernel == "stream":
         from .stream_triton import stream
 
-        stream(*(rounded or (x, None)), weight, b, low, pre, out, pairs, tile, chip, step.gather, step.transposed)
+        x, x_scales = rounded or (x, None)
+        rest = partial(stream, x, x_scales, weight, b, low, pre, out, pairs, tile, chip, step.gather, step.transposed)
     else:
-        tiled(
-            x, weight, out, pairs, tile, chip, gather=step.gather, transposed=step.transposed, activation=activation,
-            rounded=rounded, bias=bias, a=a, b=b, low=low, lora_scale=lora_scale, pre=pre,
+        rest = partial(
+            tiled, x, weight, out, pairs, tile, chip, gather=step.gather, transposed=step.transposed,
+            activation=activation, rounded=rounded, bias=bias, a=a, b=b, low=low, lora_scale=lora_scale, pre=pre,
             early=a is None and b is not None,
         )  # fmt: skip
+    if later is None or a is not None:
+        rest()
+    else:
+        later.append(rest)
     return Product(out, pre, low)
 
 
@@ -88,7 +98,7 @@ def _split(
     out: Tensor, tile: Tile, chip: Chip, keep: bool,
 ) -> Product:  # fmt: skip
     """Few rows times one matrix cannot fill the chip, so programs also divide the depth."""
-    span = split_depth(tile, *out.shape, x.shape[1], chip)
+    span = split_depth(tile, out.shape[0], out.shape[1], x.shape[1], chip)
     splits, narrow, low = -(-x.shape[1] // span), None, None
     parts = x.new_empty(splits, *out.shape, dtype=torch.float32)
     tiled(x, weight, parts, None, tile, chip, rounded=rounded, span=span)

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .launch_triton import follow, overlapped
 from .rotary import Norms
+from .tiles import Chip
 
 BLOCK_HEADS = tl.constexpr(8)
 
@@ -50,9 +52,10 @@ def _rotate_heads(x, grad, out, weight, cos, sin, block, epsilon, HEADS: tl.cons
 @triton.jit
 def _rotate(
     query, key, query_grad, key_grad, query_out, key_out, query_weight, key_weight, cos, sin, epsilon,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program takes BLOCK_HEADS heads of one token. Given the outputs' gradients, it writes the inputs'."""
+    follow(OVERLAP)
     block, first_key = tl.program_id(1), tl.cdiv(QUERIES, BLOCK_HEADS)
     if block < first_key:
         _rotate_heads(query, query_grad, query_out, query_weight, cos, sin, block, epsilon, QUERIES, HALF, BLOCK)
@@ -60,30 +63,33 @@ def _rotate(
         _rotate_heads(key, key_grad, key_out, key_weight, cos, sin, block - first_key, epsilon, KEYS, HALF, BLOCK)
 
 
-def _launch(inputs: Any, grads: Any, cos: Tensor, sin: Tensor, norms: Norms | None) -> tuple[Tensor, Tensor]:
+def _launch(
+    inputs: Any, grads: Any, cos: Tensor, sin: Tensor, norms: Norms | None, chip: Chip
+) -> tuple[Tensor, Tensor]:
     query, key = (torch.empty_like(each) for each in grads or inputs)
     (tokens, queries, width), keys = query.shape, key.shape[1]
     _rotate[tokens, -(-queries // BLOCK_HEADS.value) - (-keys // BLOCK_HEADS.value)](
         *(inputs or (None, None)), *(grads or (None, None)), query, key, *(norms[:2] if norms else (None, None)), cos,
         sin, norms.epsilon if norms else 0.0, queries, keys, width // 2, triton.next_power_of_2(width // 2),
-        num_warps=2,
+        num_warps=2, **overlapped(chip.hopper),
     )  # fmt: skip
     return query, key
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: Norms | None) -> Any:
-        ctx.norms = norms
-        ctx.save_for_backward(cos, sin, *((query, key) if norms else ()))
-        return _launch((query, key), None, cos, sin, norms)
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: Norms | None, chip: Chip) -> Any:
+        ctx.rest = cos, sin, norms, chip
+        ctx.save_for_backward(*((query, key) if norms else ()))
+        return _launch((query, key), None, *ctx.rest)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        cos, sin, *inputs = ctx.saved_tensors
-        return *_launch(inputs, [grad.contiguous() for grad in grads], cos, sin, ctx.norms), None, None, None
+        return *_launch(ctx.saved_tensors, [grad.contiguous() for grad in grads], *ctx.rest), None, None, None, None
 
 
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: Norms | None) -> tuple[Tensor, Tensor]:
-    return _Rotate.apply(query.contiguous(), key.contiguous(), cos.contiguous(), sin.contiguous(), norms)
+def rotate(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: Norms | None, chip: Chip
+) -> tuple[Tensor, Tensor]:
+    return _Rotate.apply(query.contiguous(), key.contiguous(), cos.contiguous(), sin.contiguous(), norms, chip)

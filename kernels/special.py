@@ -1,9 +1,11 @@
 """When a projection leaves the tiled matmul and its tables: for the split one, or for Hopper's streaming one."""
 
+from functools import cache
+
 import torch
 
 from .operands import Activation, Projection
-from .tiles import Chip, Tile
+from .tiles import Chip, Tile, fit
 
 SPLIT_ROWS = 128
 
@@ -12,13 +14,26 @@ def special_tile(
     step: str, rows: int, dtype: torch.dtype, projection: Projection, activation: Activation | None, chip: Chip
 ) -> Tile | None:
     """`step` is named as in the tables."""
-    weight = projection.weight
     if step in ("dense", "dense_a8") and rows <= SPLIT_ROWS and dtype.itemsize == 2:
-        return Tile(16 if rows <= 16 else 32 if rows <= 32 else 64, 64, 128, 4, 3, True, "split")
+        return _split(chip.shared_memory)
     if not (chip.hopper and dtype == torch.bfloat16 and _streams(projection, activation)):
         return None
-    tile = _stream_tile(step, rows / len(weight.data), weight.format)
-    return tile if tile and weight.data.shape[2 if step.endswith("_grad") else 1] % tile.n == 0 else None
+    experts, high, long = projection.weight.data.shape
+    width, plain = long if step.endswith("_grad") else high, projection.weight.format == "plain"
+    if step.endswith("_grad") or rows > (1024 if step.startswith("dense") else 20 * experts):
+        return _stream(128, 256, 128 if step.endswith("_a8") else 64, 6) if width % 256 == 0 else None
+    # While reading weights is the limit, narrow tiles share them out more evenly.
+    return _stream(64 if step.startswith("dense") else 32, 128, 64 if plain else 128, 7 if plain else 5)
+
+
+@cache
+def _split(shared_memory: int) -> Tile:
+    return fit(Tile(64, 64, 128, 4, 3, True, "split"), shared_memory, "bf16", 0, 2)
+
+
+@cache
+def _stream(m: int, n: int, k: int, stages: int) -> Tile:
+    return Tile(m, n, k, 12, stages, True, "stream")
 
 
 def _streams(projection: Projection, activation: Activation | None) -> bool:
@@ -34,13 +49,3 @@ def _streams(projection: Projection, activation: Activation | None) -> bool:
         and weight.data.is_contiguous()
         and weight.data.data_ptr() % 16 == 0
     )
-
-
-def _stream_tile(step: str, load: float, format: str) -> Tile | None:
-    if format == "plain":
-        return Tile(128, 256, 64, 12, 4, True, "stream") if load > 32 else None
-    if step.endswith("_a8"):
-        return Tile(32 if load <= 16 else 128, 128, 128, 12, 6, True, "stream")
-    if step.endswith("_grad") or load > 48:
-        return Tile(128, 256, 64, 12, 6, True, "stream")
-    return Tile(32 if load <= 16 else 64, 128, 128, 12, 6, True, "stream")

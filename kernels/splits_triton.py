@@ -4,16 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .overlap_triton import follow, overlapped
+from .launch_triton import follow, launch, overlapped
 from .tiles import MOST_SPLITS, Chip, rank_block
+
+
+@triton.jit
+def _rows(matrix, row, column, rows, width):
+    mask = (row < rows)[:, None] & (column < width)[None, :]
+    return tl.load(matrix + row[:, None] * width + column[None, :], mask, other=0.0)
 
 
 @triton.jit
 def _total(parts, row, column, rows, width, splits, SPLITS: tl.constexpr):
     total = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
     for split in tl.static_range(SPLITS):
-        mask = (row < tl.where(split < splits, rows, 0))[:, None] & (column < width)[None, :]
-        total += tl.load(parts + (split * rows + row[:, None]) * width + column[None, :], mask, other=0.0)
+        total += _rows(parts + split * rows * width, row, column, tl.where(split < splits, rows, 0), width)
     return total
 
 
@@ -23,13 +28,16 @@ def _sum_splits(
     SPLITS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program writes 16 rows by BLOCK_N columns."""
-    follow(OVERLAP)
     n, row = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1) * 16 + tl.arange(0, 16)
+    if b is not None:
+        b_tile = _rows(b, tl.arange(0, BLOCK_R), n, rank, N)  # Older than the splits, so it need not wait for them.
+    follow(OVERLAP)
     total = _total(parts, row, n, rows, N, splits, SPLITS)
     if b is not None:
         for start in tl.static_range(0, rank, BLOCK_R):
             r = start + tl.arange(0, BLOCK_R)
-            b_tile = tl.load(b + r[:, None] * N + n[None, :], (r < rank)[:, None] & (n < N)[None, :], other=0.0)
+            if start > 0:
+                b_tile = _rows(b, r, n, rank, N)
             low_tile = _total(narrow, row, r, rows, rank, splits, SPLITS).to(b_tile.dtype)
             if low is not None:
                 mask = (row < rows)[:, None] & (r < tl.where(tl.program_id(0) == 0, rank, 0))[None, :]
@@ -46,7 +54,7 @@ def sum_splits(
 ) -> None:  # fmt: skip
     """`parts` is [splits, rows, out] and `narrow` [splits, rows, rank], in fp32. `low` gets the latter's sum."""
     (splits, rows, width), rank = parts.shape, 0 if b is None else b.shape[1]
-    _sum_splits[triton.cdiv(width, 64), triton.cdiv(rows, 16)](
+    launch(_sum_splits, triton.cdiv(width, 64), triton.cdiv(rows, 16))(
         parts, narrow, b, bias, low, out, rows, width, rank, splits, MOST_SPLITS, 64, rank_block(rank),
         **overlapped(chip.hopper),
     )  # fmt: skip

@@ -132,8 +132,10 @@ def measured_tiles(table: dict[str, Any]) -> Measured:
 def _runnable(tile: Tile) -> bool:
     sides = (32, 64, 128, 256)
     allowed = {"m": (16, *sides), "n": sides, "k": (*sides, 512), "warps": (1, 2, 4, 8, 16), "stages": range(1, 9)}
-    return tile.kernel == "tiled" and isinstance(tile.swap, bool) and all(
-        type(getattr(tile, name)) is int and getattr(tile, name) in values for name, values in allowed.items()
+    return (
+        tile.kernel == "tiled"
+        and isinstance(tile.swap, bool)
+        and all(type(getattr(tile, name)) is int and getattr(tile, name) in values for name, values in allowed.items())
     )
 
 

@@ -68,6 +68,8 @@ def fuses_lora(tile: Tile, format: str, rank: int) -> bool:
 def rank_tile(tile: Tile, rank: int, itemsize: int) -> Tile:
     """For that pass. Few programs run it, so each keeps as much in flight as the smallest shared memory holds."""
     m, n = min(tile.m, 64), 64 if rank > FUSED_RANK else rank_block(rank)
+    if tile.kernel == "stream" and tile.m <= 64 and rank <= 16:
+        return Tile(16, n, 512, 4, 3)  # It runs beside the weights' pass, which makes every load slow.
     return Tile(m, n, 1 << (20480 // ((m + n) * itemsize)).bit_length() - 1, 4, 3)
 
 

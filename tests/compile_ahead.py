@@ -19,7 +19,15 @@ from triton.runtime.jit import JITFunction
 
 from trainer_ext.backends.capabilities import chip
 from trainer_ext.backends.device import Device
-from trainer_ext.kernels import draw_triton, experts_triton, pages_triton, rotary_triton, router_triton, top_k_triton
+from trainer_ext.kernels import (
+    draw_triton,
+    experts_triton,
+    norm_triton,
+    pages_triton,
+    rotary_triton,
+    router_triton,
+    top_k_triton,
+)
 from trainer_ext.kernels.codes import E4M3, encode
 from trainer_ext.kernels.operands import Activation, Lora, Projection, Weight
 from trainer_ext.kernels.pages import LayerPages, PagedRows, Pool
@@ -89,7 +97,9 @@ def launch_rollout(found):
             vectors = (empty(8 * new, heads, 128) for heads in (32, 4, 4))
             pages_triton.paged_attention(*vectors, pool, layer, rows, 0.1, chip=found)
     query, key = (empty(64, heads, 128).requires_grad_() for heads in (32, 4))
-    turned = rotary_triton.rotate(query, key, empty(64, 128), empty(64, 128), Norms(empty(128), empty(128), 1e-6))
+    norms = Norms(empty(128), empty(128), 1e-6)
+    turned = rotary_triton.rotate(query, key, empty(64, 128), empty(64, 128), norms, found)
+    norm_triton.rms_norm(empty(64, HIDDEN), empty(HIDDEN), 1e-6, found)
     torch.autograd.backward(turned, [torch.empty_like(each) for each in turned])
     forced = empty(64, TOP_K, dtype=torch.int16)
     weights = router_triton.route(empty(64, EXPERTS).requires_grad_(), TOP_K, True, torch.bfloat16, forced)[0]
@@ -122,7 +132,11 @@ def narrow_products(ttir):
 
 def describe(kernel, options):
     tile = {name: value for name, value in options.items() if name.startswith(("BLOCK", "num_"))}
-    facts = {"shared": kernel.metadata.shared, "narrow_products": narrow_products(kernel.asm.get("ttir") or kernel.asm["ttgir"]), "tile": tile}
+    facts = {
+        "shared": kernel.metadata.shared,
+        "narrow_products": narrow_products(kernel.asm.get("ttir") or kernel.asm["ttgir"]),
+        "tile": tile,
+    }
     print(json.dumps({"name": kernel.name, **facts}))
 
 

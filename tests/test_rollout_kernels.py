@@ -11,7 +11,7 @@ from trainer_ext.kernels import draw, pages, rotary
 from trainer_ext.kernels.pages import PAGE, LayerPages, PagedRows, Pool
 
 pytest.importorskip("triton")
-from trainer_ext.kernels import draw_triton, pages_triton, rotary_triton, router_triton, top_k_triton
+from trainer_ext.kernels import draw_triton, norm_triton, pages_triton, rotary_triton, router_triton, top_k_triton
 
 both = pytest.mark.parametrize(
     "attention", [partial(pages_triton.paged_attention, chip=CHIP), pages.paged_attention], ids=["triton", "twin"]
@@ -78,7 +78,9 @@ def test_a_run_of_rows_reads_its_prompt_together(attention, dtype, window):
         pages.paged_attention(*(each[:-1] for each in row), pool, layer, alone, 0.2)
     runs = as_int([[1, 3], [0, 0]]), as_int([0, shared, shared, shared])
     batch = PagedRows(table, as_int([shared] * 4), as_int(lengths), as_int(range(5)), 1, *runs)
-    out = attention(*(torch.stack([row[i][-1] for row in rows]) for i in range(3)), pool, layer, batch, 0.2, window, sinks)
+    out = attention(
+        *(torch.stack([row[i][-1] for row in rows]) for i in range(3)), pool, layer, batch, 0.2, window, sinks
+    )
     assert error(out, torch.stack([reference(*row, window, sinks)[-1] for row in rows])) < TOLERANCE[dtype]
 
 
@@ -99,8 +101,15 @@ def test_norm_and_rotary_embedding_with_gradients(dtype, normed):
     inputs = [torch.randn(5, heads, 24, device=DEVICE).to(dtype).requires_grad_() for heads in (10, 2)]
     angles, pulls = torch.randn(2, 5, 24, device=DEVICE).to(dtype), [torch.randn_like(x) for x in inputs]
     norms = rotary.Norms(*torch.randn(2, 24, device=DEVICE).to(dtype), 0.1) if normed else None
-    outputs = [rotate(*inputs, *angles, norms) for rotate in (rotary_triton.rotate, rotary.rotate)]
+    outputs = rotary_triton.rotate(*inputs, *angles, norms, CHIP), rotary.rotate(*inputs, *angles, norms)
     assert max(map(error, *((*y, *torch.autograd.grad(y, inputs, pulls)) for y in outputs))) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rms_norm(dtype):
+    x, weight = (torch.randn(size, device=DEVICE).to(dtype) for size in ((2, 3, 70), 70))
+    wanted = torch.rms_norm(x.double(), [70], weight.double(), 0.1)
+    assert error(norm_triton.rms_norm(x, weight, 0.1, CHIP), wanted) < TOLERANCE[dtype]
 
 
 def test_top_k_takes_the_first_of_equals_and_survives_nan():

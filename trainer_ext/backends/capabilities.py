@@ -15,8 +15,8 @@ KIB = 1024
 class Capability:
     """`shared_memory` is one program's limit, for when the driver is not asked.
 
-    `avoid_deepgemm` is the reason to keep vLLM and transformers on Triton for FP8. `hopper` turns on the streaming matmul
-    and overlapping launches, which have run on no other chip.
+    `avoid_deepgemm` is the reason to keep vLLM and transformers on Triton for FP8. `hopper` turns on the streaming
+    matmul and overlapping launches, which have run on no other chip.
     """
 
     chips: str

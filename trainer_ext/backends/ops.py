@@ -19,6 +19,8 @@ from .device import detect, user_tables
 if TYPE_CHECKING:
     from ..kernels.experts_triton import Launcher
 
+_rehearsals: set[Any] = set()
+
 
 @cache
 def uses_triton(device: torch.device) -> bool:
@@ -47,6 +49,19 @@ def _tiles(shape: Shape, device: torch.device, itemsize: int) -> Tiles:
     return load_tiles(shape, chip(detect(device)), itemsize, user_tables())
 
 
+def _rehearsed(op: Callable[..., Tensor], side: Projection, x: Tensor, *rest: Any) -> Tensor:
+    """Toy layers are left to compile what they use."""
+    shape, lora = side.weight.data.shape, side.lora
+    kind = shape, side.weight.format, x.dtype, lora and lora.a.shape, torch.is_grad_enabled(), rest[-1].fp8_activations
+    if kind not in _rehearsals:
+        _rehearsals.add(kind)
+        if shape[1] * shape[2] >= 2**18:
+            from ..kernels.rehearsal import rehearse
+
+            rehearse(op, x, *rest)
+    return op(x, *rest)
+
+
 def experts(
     x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation,
     fp8_activations: bool = False,
@@ -58,7 +73,7 @@ def experts(
     count, _, width = down.weight.shape
     with torch.accelerator.device_index(x.device.index):
         run = _launcher(x, down.weight, count, width, 0, fp8_activations)
-        return experts_triton.experts(x, ids, weights, up, down, activation, run)
+        return _rehearsed(experts_triton.experts, up, x, ids, weights, up, down, activation, run)
 
 
 def dense(x: Tensor, projection: Projection, fp8_activations: bool = False) -> Tensor:
@@ -68,9 +83,8 @@ def dense(x: Tensor, projection: Projection, fp8_activations: bool = False) -> T
         from ..kernels import experts_triton
 
         with torch.accelerator.device_index(x.device.index):
-            y = experts_triton.dense(
-                rows, projection, _launcher(x, projection.weight, 0, width, depth, fp8_activations)
-            )
+            run = _launcher(x, projection.weight, 0, width, depth, fp8_activations)
+            y = _rehearsed(experts_triton.dense, projection, rows, projection, run)
     else:
         y = experts_torch.projector(projection, fp8_activations)(rows, 0)
     return y.view(*x.shape[:-1], width)
@@ -99,7 +113,16 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: rotary.N
     from ..kernels import rotary_triton
 
     with torch.accelerator.device_index(query.device.index):
-        return rotary_triton.rotate(query, key, cos, sin, norms)
+        return rotary_triton.rotate(query, key, cos, sin, norms, chip(detect(query.device)))
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if torch.is_grad_enabled() or not uses_triton(x.device):
+        return torch.rms_norm(x, weight.shape, weight, epsilon)
+    from ..kernels import norm_triton
+
+    with torch.accelerator.device_index(x.device.index):
+        return norm_triton.rms_norm(x, weight, epsilon, chip(detect(x.device)))
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

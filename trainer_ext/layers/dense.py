@@ -38,9 +38,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            return nn.functional.rms_norm(
-                x.to(self.weight.dtype), self.weight.shape, self.weight, self.variance_epsilon
-            )
+            return ops.rms_norm(x.to(self.weight.dtype), self.weight, self.variance_epsilon)
 
 
 def _is_llama_norm(module: nn.Module) -> bool:

@@ -29,6 +29,10 @@ def page_table(page_lists: list[list[int]], rows: int, width: int) -> Tensor:
     return torch.from_numpy(table)
 
 
+def _most_bundles(rows: int) -> int:
+    return max(1, rows // 2 if rows <= 16 else rows // 3)
+
+
 def bundles_of(running: list[Running]) -> list[tuple[int, int]]:
     """First row and count of each run of rows that read the same prompt."""
     found, first = [], 0
@@ -52,8 +56,10 @@ class Decoder:
         self.layout, self.pool, self.how, self.graphed, self.peers = layout, pool, how, graphed, peers
         zeros = partial(torch.zeros, device=pool.address.device)
         self.tokens, self.keys = zeros(2, MOST_ROWS, dtype=torch.int64)
-        self.lengths, self.shared, self.prompt_lengths, self.active, self.bundled = zeros(5, MOST_ROWS, dtype=torch.int32)
-        self.bundles = zeros(MOST_ROWS // 2, 2, dtype=torch.int32)
+        self.lengths, self.shared, self.prompt_lengths, self.active, self.bundled = zeros(
+            5, MOST_ROWS, dtype=torch.int32
+        )
+        self.bundles = zeros(_most_bundles(MOST_ROWS), 2, dtype=torch.int32)
         self.table = zeros(MOST_ROWS, table_width, dtype=torch.int32)
         self.starts = torch.arange(MOST_ROWS + 1, dtype=torch.int32, device=pool.address.device)
         self.logprobs = zeros(MOST_ROWS, dtype=torch.float32)
@@ -74,7 +80,7 @@ class Decoder:
         buffers = self.tokens, self.keys, self.lengths, self.shared, self.prompt_lengths, self.active
         for buffer, column in zip(buffers, columns, strict=True):
             buffer[: self.size] = column
-        bundles, bundled = bundles_of(running), torch.zeros(self.size, dtype=torch.int32)
+        bundles, bundled = bundles_of(running)[: _most_bundles(self.size)], torch.zeros(self.size, dtype=torch.int32)
         for first, count in bundles:
             bundled[first : first + count] = running[first].prompt.shared
         self.bundles.copy_(torch.tensor(bundles + [(0, 0)] * (len(self.bundles) - len(bundles))))
@@ -103,7 +109,7 @@ class Decoder:
     def _step(self, model: Any) -> None:
         live = slice(self.size)
         tokens, lengths, shared = self.tokens[live], self.lengths[live], self.shared[live]
-        runs = (self.bundles[: self.size // 2], self.bundled[live]) if self.size > 1 else ()
+        runs = self.bundles[: _most_bundles(self.size)], self.bundled[live]
         rows = PagedRows(self.table[live], shared, lengths, self.starts[: self.size + 1], 1, *runs)
         positions = lengths - 1
         with routed(Routing()) as routing, self.peers.equal_rows():

@@ -70,8 +70,8 @@ def continuations(rows: list[Row], finished: list[Running]) -> dict[int, Running
 
 
 class Scheduler:
-    """If the pages suffice for every row's whole limit, a row gets them as it starts. Otherwise it gets them as it grows,
-    since most rows stop early. When they run out, the newest rows step back, and store their tokens again later.
+    """If the pages suffice for every row's whole limit, a row gets them as it starts. Otherwise it gets them as it
+    grows, since most rows stop early. When they run out, the newest rows step back, and store their tokens again later.
 
     Page 0 is left to the rows that pad a batch. With `earlier`, from `continuations`, finished rows keep their
     pages for another turn, and `pages` must be at least `pages_to_keep`.

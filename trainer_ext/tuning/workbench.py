@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ class Workbench:
 
     def run(self, tile: Tile, call: int = 0) -> Tensor:
         projection = self.projections[call % len(self.projections)]
-        options = {"keep": self.step.transposed, "fp8_activations": self.rounded}
+        options: dict[str, Any] = {"keep": self.step.transposed, "fp8_activations": self.rounded}
         return matmul(self.x, projection, self.pairs[call], self.step, tile, self.chip, **options).out
 
     def is_right(self, tile: Tile) -> bool:

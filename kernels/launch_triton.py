@@ -1,12 +1,23 @@
-"""Let a kernel start while the one before it still runs, on chips with programmatic dependent launch.
+"""How kernels are launched: for real or only to compile them, and on some chips while the one before still runs.
 
 A kernel that is launched with `launch_pdl` must call `wait` before it writes anything, or reads what its predecessor
 writes. Most begin with `follow`. As they let the next one in only after waiting, that one may read at once whatever
 was complete before them.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
 import triton
 import triton.language as tl
+
+compile_only: ContextVar[bool] = ContextVar("compile_only", default=False)
+
+
+def launch(kernel: Any, *grid: int) -> Callable[..., None]:
+    return partial(kernel.run, grid=grid, warmup=compile_only.get())
 
 
 @triton.jit

@@ -1,0 +1,191 @@
+"""The streaming matmul's consumers: each multiplies and stores half of a tile's columns."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from .ring_gluon import advance, by_rows, swizzled
+
+STORED_ROWS = gl.constexpr(32)
+_meet = getattr(gl, "barrier", None) or gl.thread_barrier  # Renamed after Triton 3.6.
+
+
+@gluon.constexpr_function
+def _decode_pair(target, source, selector, high, low):
+    """PTX for two E4M3 codes times their scale, in bf16: the conversion instructions take twice as long.
+
+    A code's bits, moved to their places in a bf16, are its value over 2**120. The scale times 2**120 comes as a
+    sum of two bf16s, so that only the result is rounded.
+    """
+    return f"""prmt.b32 p, {source}, 0, {selector}; shl.b32 p, p, 4; and.b32 p, p, 0x87F087F0;
+        mul.rn.bf16x2 q, p, {low}; fma.rn.bf16x2 {target}, p, {high}, q;"""
+
+
+@gluon.jit
+def _decoded(pairs, scales, mma: gl.constexpr, TRANSPOSED: gl.constexpr):
+    """FP8 weights as the tensor core's first operand. `pairs` holds neighbours in a stored row as 16 bits."""
+    operand: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
+    layout: gl.constexpr = operand if TRANSPOSED else gl.DotOperandLayout(0, mma, 1)
+    by_row = scales.load(gl.SliceLayout(1, layout))[:, None] * 2.0**120
+    high = by_row.to(gl.bfloat16)
+    low = (by_row - high.to(gl.float32)).to(gl.bfloat16)
+    if TRANSPOSED:
+        # Shared memory transposes whole pairs, so the even columns come first and then the odd ones.
+        both: gl.constexpr = _decode_pair("$0", "$2", 0xA280, "$3", "$4") + _decode_pair("$1", "$2", 0xB391, "$3", "$4")
+        even, odd = gl.inline_asm_elementwise(
+            "{ .reg .b32 p, q; " + both + " }", "=r,=r,r,r,r", [pairs.permute((1, 0)).load(layout), high, low],
+            (gl.bfloat16, gl.bfloat16), is_pure=True, pack=2,
+        )  # fmt: skip
+        result = gl.join(even, odd).permute(2, 0, 1).reshape(2 * even.shape[0], even.shape[1])
+    else:
+        even, odd = gl.inline_asm_elementwise(
+            "{ .reg .b32 p, q, high, low; cvt.u32.u16 p, $2; mov.b32 high, {$3, $3}; mov.b32 low, {$4, $4};"
+            + _decode_pair("p", "p", 0x9180, "high", "low") + " mov.b32 {$0, $1}, p; }",
+            "=h,=h,h,h,h", [pairs.load(layout), high, low], (gl.bfloat16, gl.bfloat16), is_pure=True, pack=1,
+        )  # fmt: skip
+        result = gl.join(even, odd).reshape(even.shape[0], 2 * even.shape[1])
+    return gl.convert_layout(result, operand, assert_trivial=True)
+
+
+@gluon.jit
+def _add_scaled(total, w, x, by_column, by_row):
+    """total + w @ x for FP8 codes. Each scale needs a product of its own, for which 64 columns leave room."""
+    mma: gl.constexpr = total.type.layout
+    if total.shape[0] > 64:
+        upper, lower = gl.split(total.reshape(2, 64, total.shape[1]).permute(1, 2, 0))
+        upper = _add_scaled(gl.convert_layout(upper, mma, True), w.slice(0, 64), x, by_column.slice(0, 64), by_row)
+        lower = _add_scaled(gl.convert_layout(lower, mma, True), w.slice(64, 64), x, by_column.slice(64, 64), by_row)
+        result = gl.convert_layout(gl.join(upper, lower).permute(2, 0, 1).reshape(total.shape), mma, True)
+    else:
+        part = hopper.warpgroup_mma(w, x, gl.zeros_like(total), use_acc=False)
+        result = (
+            total
+            + part * by_row.load(gl.SliceLayout(0, mma))[None, :] * by_column.load(gl.SliceLayout(1, mma))[:, None]
+        )
+    return result
+
+
+@gluon.jit
+def _silu(gate):
+    """Without the care for subnormals, which would take most of the instructions."""
+    return gate * gl.inline_asm_elementwise(
+        "{ .reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t; }", "=f,f",
+        [gate * -1.4426950408889634], gl.float32, is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@gluon.jit
+def _store(result, outputs, first, count, piece, N, GATED: gl.constexpr, INTERLEAVED: gl.constexpr):
+    """[rows, columns], a few rows at a time: they pass through shared memory, which the ring has all but filled."""
+    ROWS: gl.constexpr = result.shape[0]
+    ALL: gl.constexpr = result.shape[1]
+    WIDTH: gl.constexpr = ALL // 2 if GATED else ALL
+    if ROWS > STORED_ROWS:
+        upper, lower = gl.split(result.reshape(2, ROWS // 2, ALL).permute(1, 2, 0))
+        _store(upper, outputs, first, count, piece, N, GATED, INTERLEAVED)
+        _store(lower, outputs, first + ROWS // 2, count - ROWS // 2, piece, N, GATED, INTERLEAVED)
+    else:
+        out, pre, keep = outputs
+        layout: gl.constexpr = by_rows(WIDTH, 16)
+        staged = gl.allocate_shared_memory(gl.bfloat16, [ROWS, ALL], swizzled(ALL // 2, 16), result)
+        lane = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+        n = piece * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+        row, real = (first + lane).to(gl.int64), lane < count
+        if GATED:
+            half = gl.multiple_of(N // 2, 16)
+            gate, up = staged.slice(0, WIDTH, 1).load(layout), staged.slice(WIDTH, WIDTH, 1).load(layout)
+            if keep != 0:
+                gl.store(pre + row * N + n, gate, real)
+                gl.store(pre + row * N + half + n, up, real)
+            gl.store(out + row * half + n, (_silu(gate.to(gl.float32)) * up.to(gl.float32)).to(gl.bfloat16), real)
+        elif INTERLEAVED:
+            halves: gl.constexpr = by_rows(ALL // 2, 32)
+            both = gl.join(staged.slice(0, ALL // 2, 1).load(halves), staged.slice(ALL // 2, ALL // 2, 1).load(halves))
+            gl.store(out + row * N + n, gl.convert_layout(both.reshape(ROWS, ALL), layout, assert_trivial=True), real)
+        else:
+            gl.store(out + row * N + n, staged.load(layout), real)
+
+
+@gluon.jit
+def _multiply(
+    ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile,
+    ROWS: gl.constexpr, WIDTH: gl.constexpr, GATED: gl.constexpr, TRANSPOSED: gl.constexpr,
+):  # fmt: skip
+    """One consumer's half of a tile of at most ROWS rows. Returns the ring's next stage and phase."""
+    ws, xs, _, full, empty = ring
+    ROUNDED: gl.constexpr = xs.dtype.primitive_bitwidth == 8
+    INTERLEAVED: gl.constexpr = TRANSPOSED and len(scales) > 0
+    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 32 if ROUNDED else 16])
+    total = gl.zeros([WIDTH, ROWS], gl.float32, mma)
+    for start in range(0, K, xs.shape[2]):
+        mbarrier.wait(full.index(stage), phase)
+        w, x = ws.index(2 * stage + side), xs.index(stage).slice(0, ROWS).permute((1, 0))
+        if ROUNDED:
+            total = _add_scaled(total, w, x, scales[0].index(2 * stage + side), scales[1].index(stage).slice(0, ROWS))
+        elif len(scales) > 0:
+            total = hopper.warpgroup_mma(_decoded(w, scales[0].index(2 * stage + side), mma, TRANSPOSED), x, total)
+        else:
+            total = hopper.warpgroup_mma(w.permute((1, 0)) if TRANSPOSED else w, x, total)
+        _meet()
+        # The adapter's tiles came with the last stage, which is held until they are used.
+        mbarrier.arrive(empty.index(stage), pred=start + xs.shape[2] * len(adapter) // 2 < K)
+        stage, phase = advance(stage, phase, xs.shape[0])
+
+    if len(adapter) > 0:
+        wide: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
+        b, low = adapter[0].index(2 * slot + side).permute((1, 0)), adapter[1].index(slot).slice(0, ROWS)
+        if INTERLEAVED:
+            lanes: gl.constexpr = gl.DotOperandLayout(0, wide, 2)
+            b = b.load(lanes).reshape(WIDTH // 2, 2, low.shape[1]).permute(1, 0, 2).reshape(WIDTH, low.shape[1])
+            b = gl.convert_layout(b, lanes)
+        total = hopper.warpgroup_mma(b, low.permute((1, 0)), gl.convert_layout(total, wide, assert_trivial=True))
+        _meet()
+        mbarrier.arrive(empty.index(gl.where(stage == 0, xs.shape[0], stage) - 1))
+    _store(total.to(gl.bfloat16).permute(1, 0), outputs, first, count, 2 * n_tile + side, N, GATED, INTERLEAVED)
+    return stage, phase
+
+
+@gluon.jit
+def _narrowest(
+    ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile,
+    ROWS: gl.constexpr, LEAST: gl.constexpr, WIDTH: gl.constexpr, GATED: gl.constexpr, TRANSPOSED: gl.constexpr,
+):  # fmt: skip
+    if ROWS > LEAST and count <= ROWS // 2:
+        stage, phase = _narrowest(
+            ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile, ROWS // 2, LEAST,
+            WIDTH, GATED, TRANSPOSED,
+        )  # fmt: skip
+    else:
+        stage, phase = _multiply(
+            ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile, ROWS, WIDTH, GATED,
+            TRANSPOSED,
+        )  # fmt: skip
+    return stage, phase
+
+
+@gluon.jit
+def _place(ring, stage, phase):
+    mbarrier.wait(ring[3].index(stage), phase)
+    whole: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    even, odd = gl.split(ring[2].index(stage).load(whole).reshape(2, 2))
+    count, n_tile = gl.split(even.reshape(1, 2))
+    first, _ = gl.split(odd.reshape(1, 2))
+    return gl.max(first, 0), gl.max(count, 0), gl.max(n_tile, 0)
+
+
+@gluon.jit
+def consume(
+    ring, scales, adapter, outputs, N, K,
+    SIDE: gl.constexpr, LEAST: gl.constexpr, WIDTH: gl.constexpr, GATED: gl.constexpr, TRANSPOSED: gl.constexpr,
+):  # fmt: skip
+    stage, phase, slot = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    first, count, n_tile = _place(ring, stage, phase)
+    while count > 0:
+        stage, phase = _narrowest(
+            ring, scales, adapter, outputs, N, K, SIDE, stage, phase, slot, first, count, n_tile, ring[1].shape[1],
+            LEAST, WIDTH, GATED, TRANSPOSED,
+        )  # fmt: skip
+        if len(adapter) > 0:
+            slot = (slot + 1) % adapter[1].shape[0]
+        first, count, n_tile = _place(ring, stage, phase)
