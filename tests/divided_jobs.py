@@ -25,27 +25,27 @@ ADAPTER = partial(lora, target_modules=["o_proj"])
 
 def common(job, **changes):
     """SGD shows a wrongly scaled gradient, which Adam would hide."""
-    given = {"optim": "sgd", "learning_rate": 0.3, "max_steps": 2, "max_grad_norm": 0.5, "use_cpu": True, **changes}
+    given = {"optim": "sgd", "learning_rate": 0.3, "max_steps": 2, "max_grad_norm": 0.5, **changes}
     return settings(
         f"{job}_{RANKS}", per_device_train_batch_size=8 // RANKS, router_aux_loss_coef=0.0, expert_parallel_size=SIZE,
         ddp_find_unused_parameters=False, **given,
     )  # fmt: skip
 
 
-def sft(job, model, **changes):
-    config = None if hasattr(model, "peft_config") else ADAPTER()
+def sft(job, model, adapter=None, held_out=None, **changes):
+    config = None if hasattr(model, "peft_config") else adapter or ADAPTER()
     return SFTTrainer(
-        model, SFTConfig(**common(job, **changes)), None, exchanges(24), None, tokenizer(), peft_config=config
+        model, SFTConfig(**common(job, **changes)), None, exchanges(24), held_out, tokenizer(), peft_config=config
     )
 
 
-def grpo(job, model, **changes):
+def grpo(job, model, adapter=None, **changes):
     """Rows stop at different lengths, so one process finishes first."""
     config = GRPOConfig(
         **common(job, **changes), num_generations=2, max_completion_length=12,
         generation_kwargs={"eos_token_id": list(range(1, 96, 4))},
     )  # fmt: skip
-    return GRPOTrainer(model, even_share, config, prompts(), None, tokenizer(), peft_config=ADAPTER())
+    return GRPOTrainer(model, even_share, config, prompts(), None, tokenizer(), peft_config=adapter or ADAPTER())
 
 
 def tools(job):

@@ -1,6 +1,5 @@
 """TRL's GRPO trainer, with rollouts from our engine and an update on the same experts."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import trl
 from torch import Tensor
 
 from .configs import GRPOConfig
+from .layers.shards import gathered, layer_by_layer
 from .loading.model import adopt
 from .messages import InputError, printable, say_once
 from .rollout.engine import KeptPages, roll_out
@@ -82,7 +82,7 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         self._turns = Turns(stream, self.accelerator.process_index * len(prompts), kept)
         start = self._clock()
         served = self._served and self._served.policy(tuple(self._tokenize_prompts(prompts[:1])[0][0]), self._how())
-        with served or nullcontext():
+        with served or gathered(self.model):
             result = prompt_ids, completion_ids, tool_mask, _, self._sampled, *_ = super()._generate(prompts)
         seconds = self._clock() - start
         self._rollout_seconds += seconds
@@ -170,7 +170,8 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
 
     def _packed(self) -> bool:
         if self._packs is None:
-            self._packs = can_pack(self.model)
+            with layer_by_layer(self.model):
+                self._packs = can_pack(self.model)
         return self._packs
 
     def _compute_loss(self, model: Any, inputs: Any) -> Any:

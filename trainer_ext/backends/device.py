@@ -85,9 +85,19 @@ def several_processes() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
-def sharded_launch() -> bool:
-    """Whether `accelerate launch` was asked to shard the model. On CPUs it then runs DDP without a word."""
-    return any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+def deepspeed_launch() -> bool:
+    return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+
+
+def fsdp_launch() -> int | None:
+    """The version of FSDP that `accelerate launch` was asked for, if any."""
+    asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return int(os.environ.get("FSDP_VERSION", 1)) if asked else None
+
+
+def read_weights_in_every_process() -> None:
+    """Under FSDP, transformers would leave some tensors empty in all but the first, for accelerate to send later."""
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 
 
 def user_tables() -> Path:

@@ -19,6 +19,7 @@ class QuantisedTensor(Tensor):
     arithmetic on it is refused: the kernels read `stored`.
     """
 
+    stored: Weight
     codes: Tensor
     scale: Tensor | None
     part_scale: Tensor | None
@@ -29,8 +30,11 @@ class QuantisedTensor(Tensor):
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=stored.data.device, requires_grad=False)
 
     def __init__(self, stored: Weight, shape: torch.Size, dtype: torch.dtype, fp8_activations: bool) -> None:
-        self.stored, self.fp8_activations = stored, fp8_activations
-        self.codes, self.scale, self.part_scale = stored.data, stored.scale, stored.part_scale
+        self.fp8_activations = fp8_activations
+        self.hold(stored)
+
+    def hold(self, stored: Weight) -> None:
+        self.stored, self.codes, self.scale, self.part_scale = stored, stored.data, stored.scale, stored.part_scale
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantisedTensor({self.stored.format}, {list(self.shape)}, {self.dtype}, {self.device})"

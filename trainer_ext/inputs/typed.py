@@ -43,6 +43,8 @@ def typed_values(given: dict[str, Given], *classes: type) -> dict[str, Any]:
             close = difflib.get_close_matches(key.lower(), fields, 1)
             raise InputError(f"{each.place}: unknown key `{key}`." + "".join(f" Did you mean `{c}`?" for c in close))
         field, hint = fields[name]
+        if field.metadata.get("const") is True:  # transformers declares `fsdp` as text that may also be a bare flag.
+            hint = bool | hint
         if value is None and bool not in _kinds(hint):
             raise InputError(f"{each.place}: `{key}` needs a value.")
         values[name] = _convert(Word("true") if value is None else value, hint, f"{each.place}: `{key}`")

@@ -78,12 +78,6 @@ class Group(Peers):
         dist.all_gather_object(lists, items, self.group)
         return [item for each in lists for item in each]
 
-    def stacked(self, tensor: Tensor) -> Tensor:
-        """Every process's tensor, as [size, ...]."""
-        whole = tensor.new_empty(self.size * tensor.numel())
-        _collective("all_gather_single", "all_gather_into_tensor")(whole, tensor.contiguous().view(-1), self.group)
-        return whole.view(self.size, *tensor.shape)
-
     def exchange(self, experts: Experts, count: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if self._equal_rows:
             return self._gather_and_scatter(experts, count, x, ids, weights)
@@ -96,7 +90,8 @@ class Group(Peers):
         """No shape depends on the routing, so a CUDA graph can hold this. The all-to-all asks the host every layer."""
         parts = x, ids, weights
         as_bytes = [part.contiguous().view(torch.uint8) for part in parts]
-        columns = self.stacked(torch.cat(as_bytes, 1)).flatten(0, 1).split([each.shape[1] for each in as_bytes], 1)
+        widths = [each.shape[1] for each in as_bytes]
+        columns = stacked(torch.cat(as_bytes, 1), self.group).flatten(0, 1).split(widths, 1)
         rows, ids, weights = (
             column.clone(memory_format=torch.contiguous_format).view(part.dtype)
             for column, part in zip(columns, parts, strict=True)
@@ -118,6 +113,13 @@ def whole_launch() -> Iterator[Peers]:
     state = PartialState(cpu=default_device().type == "cpu")
     yield Group(state.num_processes, state.device)
     state.destroy_process_group()
+
+
+def stacked(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Every process's tensor, as [size, ...]."""
+    whole = tensor.new_empty(group.size() * tensor.numel())
+    _collective("all_gather_single", "all_gather_into_tensor")(whole, tensor.contiguous().view(-1), group)
+    return whole.view(group.size(), *tensor.shape)
 
 
 def _collective(name: str, older_name: str) -> Any:

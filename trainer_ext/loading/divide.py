@@ -63,5 +63,5 @@ def refuse_partial_saves(model: Any) -> None:
 
 def _save_if_whole(model: Any, *args: Any, state_dict: Any = None, **kwargs: Any) -> Any:
     if state_dict is None:
-        raise InputError("This process holds only some of the experts. Call `trainer.save_model()` in every process.")
+        raise InputError("This process holds only a part of the model. Call `trainer.save_model()` in every process.")
     return type(model).save_pretrained(model, *args, state_dict=state_dict, **kwargs)

@@ -70,9 +70,12 @@ def load_among(
 
 def load_base(
     name_or_model: Any, peft_config: PeftConfig | None, weight_format: str, fp8_activations: bool | None,
-    options: dict[str, Any], train_on: torch.device | None = None, peers: Peers = ALONE,
+    options: dict[str, Any], train_on: torch.device | None = None, peers: Peers = ALONE, layers_later: bool = False,
 ) -> tuple[Any, PeftConfig | None, float]:  # fmt: skip
-    """The model in its format, and `resolve_targets`' results. What can be refused is, before any weight loads."""
+    """The model in its format, and `resolve_targets`' results. What can be refused is, before any weight loads.
+
+    With `layers_later`, a checkpoint's decoder layers are left for `shard` to read.
+    """
     if weight_format not in ("auto", *FORMATS):
         raise InputError(f"weight_format must be one of auto, {', '.join(FORMATS)}, not {weight_format!r}.")
     source = None
@@ -88,6 +91,8 @@ def load_base(
     format = stored if weight_format == "auto" else weight_format
     if format != stored and (foreign or (stored != "bf16" and not (source and format == "bf16"))):
         raise InputError(f"The weights are already quantised, so weight_format={format} cannot apply. Use auto.")
+    if layers_later and (foreign or getattr(model, "quantization_method", None) not in (None, quantizer.METHOD)):
+        raise InputError("FSDP does not shard weights that another library has quantised. Use weight_format.")
     has_adapter = isinstance(model, PeftModel)
     if has_adapter and peft_config is not None:
         raise InputError("The model already has an adapter, so `peft_config` cannot add one. Leave one of them out.")
@@ -106,8 +111,9 @@ def load_base(
     apply_safe_defaults(format)
     if source:
         own = {name: peers.own(count) for name, count in counts.items()}
-        settings = quantizer.Quantisation(format, bool(fp8_activations), None if foreign else source.scheme, own)
-        ours = own or {format, stored} != {"bf16"}
+        scheme = None if foreign else source.scheme
+        settings = quantizer.Quantisation(format, bool(fp8_activations), scheme, own, layers_later)
+        ours = own or layers_later or {format, stored} != {"bf16"}
         model = _from_pretrained(source, model, foreign or (settings if ours else None))
     if counts:
         divide(model, peers, list(counts.values()), from_checkpoint=source is not None)

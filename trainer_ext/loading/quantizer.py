@@ -1,17 +1,19 @@
-"""Our entry in transformers' quantizer registry: it takes quantised or divided weights from `from_pretrained`."""
+"""Our entry in transformers' quantizer registry: it takes over the weights that are quantised, divided or sharded."""
 
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..kernels.operands import Weight
 from ..messages import say_once
-from .checkpoint import ALL, COMPANION, Checkpoint
+from .checkpoint import ALL, COMPANION, Checkpoint, Source
 from .quantise import Slot, kernel_weights, quantise_model, rounded, slots_to_round
 from .schemes import Scheme
+from .shard import UNREAD, decoder_layers
 
 METHOD = "trainer_ext"
 
@@ -19,18 +21,20 @@ METHOD = "trainer_ext"
 class Quantisation(QuantizationConfigMixin):
     """`weight_format` is what the model will hold. `stored` is the checkpoint's scheme, or None for floats.
 
-    `own` gives, by module name, the experts to read where they are divided.
+    `own` gives, by module name, the experts to read where they are divided. With `layers_later`, the decoder
+    layers' matrices get a shape and no values, and the functions that read them are left on the model.
     """
 
     def __init__(
         self, weight_format: str, fp8_activations: bool, stored: Scheme | None = None,
-        own: dict[str, slice] | None = None, **_: Any,
+        own: dict[str, slice] | None = None, layers_later: bool = False, **_: Any,
     ) -> None:  # fmt: skip
         self.quant_method, self.weight_format = METHOD, weight_format
         self.fp8_activations, self.stored, self.own = fp8_activations, stored, own or {}
+        self.layers_later = layers_later
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("stored", "own")}
+        return {name: value for name, value in vars(self).items() if name not in ("stored", "own", "layers_later")}
 
 
 class Quantizer(HfQuantizer):
@@ -50,7 +54,8 @@ class Quantizer(HfQuantizer):
         else:
             names = []
         divided = [name for name in kernel_weights(model) if name.rpartition(".")[0] in wanted.own and name in found]
-        self.floats = set(divided) - set(names)
+        self.later = _in_layers(model, set(found)) if wanted.layers_later else set()
+        self.floats = {*divided, *self.later} - set(names)
         names += sorted(self.floats)
         self.kept = set(kernel_weights(model)) if wanted.weight_format != "bf16" else set()
         self.plan = {name: (Slot.of(model, name), found[name]) for name in names}
@@ -65,22 +70,13 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         wanted, checkpoint = self.quantization_config, self.__dict__.pop("checkpoint")
         for name, (slot, sources) in self.__dict__.pop("plan").items():
-            device, own = _device_near(model, name), wanted.own.get(name.rpartition(".")[0], ALL)
-            part = slot if own == ALL else slot.part(own)
-            if name in self.floats:
-                part.hold_floats(checkpoint.floats(name, slot, sources, own).to(device, slot.dtype, copy=True))
-                continue
-            if wanted.stored:
-                weight = checkpoint.codes(name, slot, sources, wanted.stored, device, own)
+            device = _device_near(model, name)
+            read = partial(self._read, checkpoint, name, slot, sources, device)
+            if name in self.later:
+                slot.hold(Weight(torch.empty(0, device=device), wanted.weight_format), False)
+                vars(model).setdefault(UNREAD, []).append((slot.module, read))
             else:
-                weight = rounded(name, slot, checkpoint.floats(name, slot, sources, own), wanted.weight_format, device)
-            if name in self.kept:
-                part.hold(weight, wanted.fp8_activations)
-                continue
-            part.hold_decoded(weight)
-            if self.kept:
-                pattern = re.sub(r"\d+", "*", name)
-                say_once(f"{pattern} is decoded to {slot.dtype}: only experts and linear layers stay quantised.")
+                read()
         # PEFT names a module's adapters by the order of its parameters.
         for module, order in self.__dict__.pop("orders").items():
             module._parameters = {name: module._parameters[name] for name in order}
@@ -88,6 +84,35 @@ class Quantizer(HfQuantizer):
             self.remove_quantization_config(model)
         elif not wanted.stored:
             quantise_model(model, wanted.weight_format, wanted.fp8_activations, model.device)
+
+    def _read(self, checkpoint: Checkpoint, name: str, slot: Slot, sources: list[Source], device: torch.device) -> None:
+        wanted = self.quantization_config
+        own = wanted.own.get(name.rpartition(".")[0], ALL)
+        part = slot if own == ALL else slot.part(own)
+        if name in self.floats:
+            part.hold_floats(checkpoint.floats(name, slot, sources, own).to(device, slot.dtype, copy=True))
+        elif not wanted.stored:
+            values = checkpoint.floats(name, slot, sources, own)
+            part.hold(rounded(name, slot, values, wanted.weight_format, device), wanted.fp8_activations)
+        elif name in self.kept:
+            part.hold(checkpoint.codes(name, slot, sources, wanted.stored, device, own), wanted.fp8_activations)
+        else:
+            part.hold_decoded(checkpoint.codes(name, slot, sources, wanted.stored, device, own))
+            if self.kept:
+                pattern = re.sub(r"\d+", "*", name)
+                say_once(f"{pattern} is decoded to {slot.dtype}: only experts and linear layers stay quantised.")
+        if name in self.later:  # PEFT has frozen the others by now.
+            slot.module.get_parameter(slot.attribute).requires_grad_(False)
+
+
+def _in_layers(model: Any, readable: set[str]) -> set[str]:
+    """The weights that can wait until their layer is sharded."""
+    inside = {weight for layer in decoder_layers(model) for weight in layer.parameters()}
+    names = readable & {name for name in kernel_weights(model) if model.get_parameter(name) in inside}
+    others = (name for name, weight in model.named_parameters() if weight in inside and name not in names)
+    if name := next((name for name in others if "experts" in name and model.get_parameter(name).ndim == 3), None):
+        say_once(f"Every process reads all the experts before FSDP shards them: transformers rearranges {name}.")
+    return names
 
 
 def _device_near(model: Any, name: str) -> torch.device:

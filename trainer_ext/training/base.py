@@ -12,12 +12,14 @@ from trl.trainer.utils import model_accepts_images
 
 from ..backends.device import peak_memory, synchronize
 from ..formats.tensor import QuantisedTensor
+from ..layers.peers import Group
 from ..loading.divide import refuse_partial_saves
 from ..loading.model import adopt, load_base
 from ..loading.source import HUB_OPTIONS
 from ..messages import InputError, logger
 from .divided import Divided, check_trained, divided_parameters, peers_for
 from .lasting import Lasting
+from .sharded import Sharded, wants_fsdp
 
 MOST_SKIPPED_IN_A_ROW = 10
 
@@ -41,7 +43,7 @@ class _NotAlreadyInstantiated(logging.Filter):
         return "already instantiated" not in record.getMessage()
 
 
-class TrainerBase(Divided, Lasting):
+class TrainerBase(Sharded, Divided, Lasting):
     _step_started: float | None = None
     _rollout_seconds = 0.0
     _skipped_in_a_row = 0
@@ -55,10 +57,14 @@ class TrainerBase(Divided, Lasting):
             options |= {key: value for key, value in (args.model_init_kwargs or {}).items() if value is not None}
         if given["quantization_config"] is not None:
             options["quantization_config"] = given["quantization_config"]
+        fsdp = wants_fsdp(given)
         self._peers = peers = peers_for(given)
+        self._holders = peers.group if isinstance(peers, Group) else None
         set_seed(args.seed)
         format, rounded = getattr(args, "weight_format", "auto"), getattr(args, "fp8_activations", None)
-        model, config, dropout = load_base(name, given["peft_config"], format, rounded, options, args.device, peers)
+        model, config, dropout = load_base(
+            name, given["peft_config"], format, rounded, options, args.device, peers, layers_later=fsdp
+        )
         if by_name and given["processing_class"] is None:
             loader = AutoProcessor if model_accepts_images(model) else AutoTokenizer
             hub = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
@@ -71,7 +77,9 @@ class TrainerBase(Divided, Lasting):
         finally:
             theirs.removeFilter(quiet)
         adopt(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
-        if args.world_size > 1:
+        if fsdp:
+            self._shard()
+        elif args.world_size > 1:
             # DDP would start by broadcasting them, though every process has read the same checkpoint.
             self.model._ddp_params_and_buffers_to_ignore = divided_parameters(self.model) + [
                 key
@@ -80,6 +88,7 @@ class TrainerBase(Divided, Lasting):
             ]
         if peers.size > 1:
             check_trained(self.model)
+        if self._holders:
             refuse_partial_saves(self.model)
 
     def end(self) -> None:

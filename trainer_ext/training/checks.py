@@ -6,18 +6,18 @@ from typing import Any
 from datasets import Dataset
 
 from ..backends.capabilities import require_fp8_hardware
-from ..backends.device import detect, sharded_launch
+from ..backends.device import deepspeed_launch, detect
 from ..messages import InputError, logger
 
 OUR_ENGINE = "rollouts run on this library's own engine"
-TO_DIVIDE = "a model is spread over GPUs by `expert_parallel_size`"
+TO_DIVIDE = "a model is spread over GPUs by `expert_parallel_size` or FSDP2"
 NOT_HONOURED = {
     "use_transformers_continuous_batching": f"{OUR_ENGINE}, which already batches continuously",
     "cache_implementation": f"{OUR_ENGINE}, whose cache is set by `kv_cache_dtype`",
     "vllm_structured_outputs_regex": "the update cannot follow a constraint on sampling",
     "torch_compile": "the expert op is not traced by torch.compile",
     "use_liger_kernel": "Liger would replace the layers that hold our kernels",
-    **dict.fromkeys(("fsdp", "deepspeed", "parallelism_config"), TO_DIVIDE),
+    **dict.fromkeys(("deepspeed", "parallelism_config"), TO_DIVIDE),
 }
 GRPO_CHOICES = {
     "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
@@ -34,8 +34,8 @@ def check_arguments(args: Any, choices: dict[str, tuple[str, ...]]) -> None:
     for name, reason in NOT_HONOURED.items():
         if getattr(args, name, None):
             raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")
-    if sharded_launch():
-        raise InputError(f"A launch with FSDP or DeepSpeed is not supported: {TO_DIVIDE}.")
+    if deepspeed_launch():
+        raise InputError(f"A launch with DeepSpeed is not supported: {TO_DIVIDE}.")
     for name, allowed in choices.items():
         if getattr(args, name, allowed[0]) not in allowed:
             raise InputError(f"`{name}` must be one of {', '.join(allowed)}, not {getattr(args, name)!r}.")

@@ -1,0 +1,149 @@
+"""Training under FSDP2. accelerate launches and configures it, and the model is sharded here as it loads."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from torch import Tensor
+from torch import distributed as dist
+
+from ..backends.device import fsdp_launch, read_weights_in_every_process
+from ..layers.shards import sharded_layers
+from ..loading.shard import is_sharded, shard
+from ..messages import InputError
+from .parts import InParts, Part, check_for_parts
+
+HOW_TO_LAUNCH = "Start it on GPUs, with `accelerate launch --use_fsdp --fsdp_version 2 --num_processes N`."
+
+
+def wants_fsdp(given: dict[str, Any]) -> bool:
+    """From a trainer's arguments and the launch. What FSDP cannot honour is refused."""
+    args, model = given["args"], given["model"]
+    settings = args.fsdp_plugin_args
+    version = settings["fsdp_version"] if settings else fsdp_launch()
+    if isinstance(model, torch.nn.Module) and sharded_layers(model):
+        raise InputError("This model is already sharded by another trainer. Load it again, with the saved adapter.")
+    if not (version or args.fsdp):
+        return False
+    if version != 2:
+        raise InputError("`fsdp` must be version 2. Set fsdp_version to 2 in the launch, or `version` in fsdp_config.")
+    if getattr(args, "expert_parallel_size", 1) != 1:
+        raise InputError("FSDP and expert_parallel_size do not work together. Leave one of them out.")
+    check_for_parts(given, "FSDP")
+    _check_adapter(given["peft_config"], by_name=not isinstance(model, torch.nn.Module))
+    if not dist.is_initialized():
+        raise InputError(f"`fsdp` is asked for, and the launch gave one process with no process group. {HOW_TO_LAUNCH}")
+    if settings:
+        settings["cpu_ram_efficient_loading"] = False
+    read_weights_in_every_process()
+    _check_settings(args)
+    return True
+
+
+def _check_adapter(config: Any, by_name: bool) -> None:
+    """The adapter is made before the weights are read."""
+    if not isinstance(config, LoraConfig):
+        if by_name:
+            raise InputError(f"With FSDP, a {type(config).__name__} needs a loaded model, not its name. Or use LoRA.")
+        return
+    plain = config.init_lora_weights in (True, False, "gaussian")
+    if by_name and (config.use_dora or not plain):
+        option = "use_dora" if config.use_dora else "init_lora_weights"
+        raise InputError(
+            f"`{option}` reads the whole model, which FSDP never holds. Pass a loaded model, not its name."
+        )
+
+
+def _check_settings(args: Any) -> None:
+    from accelerate import FullyShardedDataParallelPlugin
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    plugin = FullyShardedDataParallelPlugin(**args.fsdp_plugin_args or {})
+    offloads = isinstance(plugin.cpu_offload, CPUOffloadPolicy)
+    refused = {
+        "FSDP's offload_params is not supported. Use more processes, or weight_format.": offloads,
+        "FSDP's ignored_modules is not supported.": plugin.ignored_modules,
+        "FSDP's own activation checkpointing would recompute a layer with other routing. Turn it off, and set the"
+        " trainer's `activation_checkpointing`.": plugin.activation_checkpointing,
+        "With reshard_after_forward off, every process would hold the whole model. Launch without FSDP for that.": (
+            not plugin.reshard_after_forward
+        ),
+        "`bf16_full_eval` and `fp16_full_eval` would cast the shards, so they do not work with FSDP.": (
+            args.bf16_full_eval or args.fp16_full_eval
+        ),
+    }
+    if message := next((message for message, present in refused.items() if present), None):
+        raise InputError(message)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The part of `weight` that FSDP leaves here: an equal run of rows, which is short or empty at the end."""
+
+    weight: Any
+
+    def of(self, whole: Tensor) -> Tensor:
+        weight, count = self.weight, -(-len(self.weight) // dist.get_world_size())
+        own = whole[dist.get_rank() * count :][:count].to(weight.device, copy=True)
+        stride = whole.contiguous().stride()
+        return type(weight).from_local(own, weight.device_mesh, weight.placements, shape=whole.shape, stride=stride)
+
+    def joined(self, pieces: Tensor) -> Tensor:
+        return pieces.flatten(0, 1)[: len(self.weight)].clone()
+
+
+class Sharded(InParts):
+    _fsdp = False
+    is_fsdp_enabled: bool
+
+    def _shard(self) -> None:
+        if not self.accelerator.is_fsdp2:
+            mode = self.accelerator.distributed_type.value
+            raise InputError(f"`fsdp` is asked for, and accelerate would run {mode} in its place. {HOW_TO_LAUNCH}")
+        if self.accelerator.parallelism_config:
+            raise InputError("`parallelism_config` is not supported. FSDP shards over all the processes.")
+        shard(self.model, self.args.device)
+        for weight in self._trained_whole():
+            dist.broadcast(weight.data, 0)
+        self.model.register_load_state_dict_pre_hook(_keep_own_rows)
+        # transformers would gather the base to save an adapter, or save nothing, and write checkpoints in a layout
+        # that only FSDP reads.
+        self._fsdp, self._holders, self.is_fsdp_enabled = True, dist.group.WORLD, False
+
+    def _trained_whole(self) -> list[Tensor]:
+        return [weight for weight in self.model.parameters() if weight.requires_grad and not is_sharded(weight)]
+
+    def _parts(self) -> dict[Tensor, Part]:
+        if not self._fsdp:
+            return super()._parts()
+        return {
+            each: Rows(each) for name, each in self.model.named_parameters() if ".lora_" in name and is_sharded(each)
+        }
+
+    def _piece(self, tensor: Any) -> Tensor:
+        if not self._fsdp:
+            return super()._piece(tensor)
+        own = tensor.to_local()
+        return torch.cat([own, own.new_zeros(-(-len(tensor) // self.args.world_size) - len(own), *own.shape[1:])])
+
+    def _averaged_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
+        if not self._fsdp:
+            return super()._averaged_gradients()
+        common = []
+        for weight in self._trained_whole():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            dist.all_reduce(weight.grad)
+            common.append(weight.grad.div_(self.args.world_size))
+        return [each.grad.to_local() for each in self._parts() if each.grad is not None], common  # type: ignore[attr-defined]
+
+    def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> AbstractContextManager[Any]:
+        """accelerate would have FSDP cast the weights instead, which would round the adapter and ruin the codes."""
+        return self.accelerator.autocast() if self._fsdp else super().autocast_smart_context_manager(*args, **kwargs)
+
+
+def _keep_own_rows(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name, weight in model.named_parameters(prefix.rstrip(".")):
+        if name in state and is_sharded(weight) and not is_sharded(state[name]) and state[name].shape == weight.shape:
+            state[name] = Rows(weight).of(state[name])
