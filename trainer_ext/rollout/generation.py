@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from ..layers.shards import gathered
 from ..messages import InputError, say_once
 from .engine import roll_out
 from .sampling import Row, Sampling, row_key
@@ -50,8 +51,9 @@ def generate(
         seed = 0 if how.greedy else int(torch.randint(2**62, ()))
     prompts = [prompt for prompt in checked_prompts(model, prompt_ids) for _ in range(copies)]
     rows = [Row(p, row_key(int(seed), index), row_limit(model, p, options)) for index, p in enumerate(prompts)]
-    if rows:
-        roll_out(model, rows, how, cache_dtype)
+    with gathered(model):
+        if rows:
+            roll_out(model, rows, how, cache_dtype)
     return Generation([row.tokens for row in rows], [row.logprobs for row in rows])
 
 
