@@ -73,6 +73,11 @@ def roll_out(
             generate_with_cache(model, rows, how, route_type, bar)
 
 
+def drop_engine(base: Any) -> None:
+    """Free a model's CUDA graphs and packed adapters. The next rollout makes them again."""
+    _engines.pop(base, None)
+
+
 def _route_type(model: Any) -> torch.dtype | None:
     counts = [expert_count(module) for _, module in experts_modules(model)]
     return (torch.uint8 if max(counts) <= 256 else torch.int16) if counts else None
