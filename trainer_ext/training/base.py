@@ -17,6 +17,8 @@ from ..loading.divide import refuse_partial_saves
 from ..loading.model import adopt, load_base
 from ..loading.source import HUB_OPTIONS
 from ..messages import InputError, logger
+from ..rollout.engine import drop_engine
+from ..update.forward import base_model
 from .divided import Divided, check_trained, divided_parameters, peers_for
 from .lasting import Lasting
 from .sharded import Sharded, wants_fsdp
@@ -79,7 +81,7 @@ class TrainerBase(Sharded, Divided, Lasting):
         adopt(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
         if fsdp:
             self._shard()
-        elif args.world_size > 1:
+        elif torch.distributed.is_available() and torch.distributed.is_initialized():
             # DDP would start by broadcasting them, though every process has read the same checkpoint.
             self.model._ddp_params_and_buffers_to_ignore = divided_parameters(self.model) + [
                 key
@@ -94,6 +96,8 @@ class TrainerBase(Sharded, Divided, Lasting):
     def end(self) -> None:
         # If DDP outlives the process group, it joins gloo's threads while it holds the GIL, and can hang there.
         self.model_wrapped = self.model
+        # NCCL waits for the graphs that hold its exchanges to be freed.
+        drop_engine(base_model(self.model))
         self.accelerator.free_memory()
         super().end()
 

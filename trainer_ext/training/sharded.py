@@ -105,6 +105,7 @@ class Sharded(InParts):
         if self.accelerator.parallelism_config:
             raise InputError("`parallelism_config` is not supported. FSDP shards over all the processes.")
         shard(self.model, self.args.device)
+        self.accelerator.state.fsdp_plugin.auto_wrap_policy = None  # It would look for classes that FSDP has renamed.
         for weight in self._trained_whole():
             dist.broadcast(weight.data, 0)
         self.model.register_load_state_dict_pre_hook(_keep_own_rows)
