@@ -59,6 +59,14 @@ def tools(job):
     return GRPOTrainer(model, even_share, config, rows, None, words, peft_config=ADAPTER(), tools=[look_up])
 
 
+def idle(job):
+    """No token goes to the second process's experts."""
+    model = tiny()
+    for layer in model.model.layers:
+        layer.mlp.experts.register_forward_pre_hook(lambda _, a: (a[0], a[1] % 2, a[2]))
+    return sft(job, model, max_steps=3)
+
+
 ADAM = {"optim": "adamw_torch", "adam_epsilon": 1e-3, "learning_rate": 1e-2, "max_steps": 3, "save_strategy": "steps"}
 TRAINERS = {
     "sft": lambda job: sft(job, "qwen3_moe", **ADAM, save_steps=1),
@@ -72,6 +80,7 @@ TRAINERS = {
     "buckets": lambda job: grpo(job, tiny("deepseek_v3")),
     "recurrent": lambda job: grpo(job, tiny("qwen3_next")),
     "tools": tools,
+    "idle": idle,
 }
 PATCHES = {
     "grpo": lambda: patch("trainer_ext.rollout.prefill.CHUNK_TOKENS", 5),

@@ -27,6 +27,7 @@ def launch(*jobs):
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", SHIPPED / "accelerate/fsdp2.yaml"]
     command += ["--num_processes", "2", "--mixed_precision", "no", "--main_process_port", str(port)]
+    command += ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", "--fsdp_cpu_ram_efficient_loading", "true"]
     subprocess.run(
         [*command, sharded_jobs.__file__, *jobs], env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=400, check=True
     )

@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
 
+SECONDS_AFTER_A_KILL = 40  # As the docs state.
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
 
@@ -23,6 +25,7 @@ def test_two_ranks_train_as_one_process_does_and_resume_after_a_kill(tmp_path):
     assert run([], *jobs) == 0
     # One rank gets SIGTERM, and both save. They resume from that, and then it is killed.
     assert run(TWO_RANKS, *jobs, "stopped", "killed") != 0
+    assert time.time() - float((tmp_path / "killed_at").read_text()) < SECONDS_AFTER_A_KILL
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
     assert run(TWO_RANKS, "resumed") == 0
 

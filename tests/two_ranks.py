@@ -3,12 +3,15 @@
 import os
 import signal
 import sys
+import time
 import weakref
+from pathlib import Path
 
 import torch
 from datasets import Dataset
 from test_lasting import Signal
 from tiny import adapter_weights, even_share, exchanges, lora, prompts, settings, tiny, tokenizer
+from transformers import TrainerCallback
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
@@ -36,13 +39,20 @@ def disjoint():
     return sft(model, Dataset.from_dict({"text": ["w5 w6 w7 w8"] * 8}), activation_checkpointing=False)
 
 
+class Kill(TrainerCallback):
+    def on_step_begin(self, args, state, *_, **__):
+        if state.global_step == 2:
+            Path(FOLDER, "killed_at").write_text(str(time.time()))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
 JOBS = {
     "sft": lambda: sft(tiny(), exchanges(24)),
     "fp8": lambda: sft(tiny(), exchanges(24), weight_format="fp8"),
     "grpo": grpo,
     "disjoint": disjoint,
     "stopped": lambda: grpo(*[Signal("on_step_begin", 0, signal.SIGTERM)] * RANK),
-    "killed": lambda: grpo(*[Signal("on_step_begin", 2, signal.SIGKILL)] * RANK),
+    "killed": lambda: grpo(*[Kill()] * RANK),
     "resumed": grpo,
 }
 
