@@ -1,15 +1,17 @@
 """Jobs that must end the same under FSDP2 as in one process. Usage, under a launcher: sharded_jobs.py JOB ..."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
 import divided_jobs
 import pytest
 import torch
+import vllm_stand_in
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
+from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 from divided_jobs import ADAM, ADAPTER, PATCHES, RANK, RANKS, grpo, sft
 from tiny import exchanges, logged, tiny, token_lists
@@ -20,6 +22,7 @@ from trainer_ext import generate
 from trainer_ext.layers import shards
 from trainer_ext.loading import shard
 
+SERVERS = ExitStack()
 # An odd rank, so that the processes' parts differ in size. The head and the norm train whole.
 MIXED = {"r": 3, "target_modules": ["q_proj"], "modules_to_save": ["lm_head", "input_layernorm"]}
 
@@ -41,6 +44,11 @@ def disjoint(job):
     return trainer
 
 
+def on_a_server(job):
+    url = broadcast_object_list([None if RANK else SERVERS.enter_context(vllm_stand_in.StandIn(tiny())).url])[0]
+    return grpo(job, "qwen3_moe", use_vllm=True, vllm_mode="server", vllm_server_base_url=url)
+
+
 TRAINERS = divided_jobs.TRAINERS | {
     "bf16": lambda job: sft(job, "qwen3_moe", model_init_kwargs={"dtype": "bfloat16"}, bf16=True, max_steps=1),
     "fp8_grpo": lambda job: grpo(job, "fp8", gradient_accumulation_steps=2, activation_checkpointing=False),
@@ -48,6 +56,8 @@ TRAINERS = divided_jobs.TRAINERS | {
     "capped": lambda job: grpo(job, tiny("gemma2", head_dim=16), ADAPTER(target_parameters=None), max_steps=1),
     "mixed": with_evaluation,
     "disjoint": disjoint,
+    "server": on_a_server,
+    "colocated": lambda job: grpo(job, "qwen3_moe", use_vllm=True),
 }
 
 
@@ -115,8 +125,13 @@ def let_accelerate_shard_on_cpus():
 
 
 def run(*jobs):
-    for job in jobs:
-        refusals() if job == "refusals" else train(job)
+    with SERVERS, pytest.MonkeyPatch.context() as changes:
+        changes.setattr("trainer_ext.training.served.PROBE_TOKENS", 8)
+        changes.setenv("no_proxy", "127.0.0.1")
+        for name, module in vllm_stand_in.MODULES.items():
+            changes.setitem(sys.modules, name, module)
+        for job in jobs:
+            refusals() if job == "refusals" else train(job)
 
 
 if __name__ == "__main__":

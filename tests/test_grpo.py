@@ -277,7 +277,7 @@ def test_a_non_finite_gradient_never_reaches_the_adapter(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     "options",
-    [{"use_vllm": True}, {"use_transformers_continuous_batching": True}, {"cache_implementation": "static"},
+    [{"use_transformers_continuous_batching": True}, {"cache_implementation": "static"},
      {"loss_type": "ppo"}, {"kv_cache_dtype": "int8"}, {"weight_format": "int4"}, {"temperature": 0.0},
      {"generation_kwargs": {"num_beams": 2}}, {"fp8_activations": True}],
     ids=lambda options: next(iter(options)),

@@ -6,11 +6,13 @@ import pytest
 import torch
 from tiny import adapter_weights, even_share, logged, lora, prompts, settings, tiny, tokenizer
 from transformers import TrainerCallback
+from trl.generation import vllm_client
 from vllm_stand_in import StandIn
 
 from trainer_ext import GRPOConfig, GRPOTrainer, load_model
 from trainer_ext.kernels.codes import decode
 from trainer_ext.messages import ServerError
+from trainer_ext.rollout.sampling import Row, Sampling
 from trainer_ext.training import served
 
 
@@ -45,7 +47,9 @@ def test_the_server_samples_from_each_steps_policy(tmp_path, format, temperature
     assert all(weight.abs().max() > 0.01 for weight in adapter_weights(trainer.model).values())
     assert max(logged(trainer, "mismatch/max_logprob_gap")) < 1e-3
     assert logged(trainer, "mismatch/routing_flips") == [0, 0, 0]
-    assert len(set(server.names)) == 2 + 3 and not server.adapters and not list(tmp_path.glob("for-vllm*"))
+    assert (
+        len(set(server.names)) == 2 + 3 and list(server.adapters) == ["base"] and not list(tmp_path.glob("for-vllm*"))
+    )
     assert trainer.args.use_vllm
 
 
@@ -65,6 +69,27 @@ def test_a_server_with_another_policy_stops_the_run_before_its_first_step(tmp_pa
         with pytest.raises(ServerError, match=cause):
             trainer.train()
     torch.testing.assert_close(adapter_weights(trainer.model), before, atol=0, rtol=0)
+
+
+def test_an_evaluation_sends_the_adapter_once(tmp_path):
+    with StandIn(model()) as server:
+        trainer = build(tmp_path, server.url, max_steps=1, per_device_eval_batch_size=2)
+        trainer.evaluate(prompts(3))
+        assert len(server.names) == 2 + 1 and list(server.adapters) == ["base"]
+        trainer.train()
+        assert trainer.evaluate(prompts(3))["eval_mismatch/max_logprob_gap"] < 1e-3 and len(server.names) == 2 + 3
+
+
+def test_trls_client_reads_the_same_completion_from_the_stand_in(monkeypatch):
+    """It has no route for adapters, so the two clients share only this one."""
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda *_, **__: True)
+    row = Row((5, 6, 7), 11, 6)
+    with StandIn(model()) as server:
+        served.Server(server.url, 10).roll_out("base", [row], Sampling(), [])
+        client = vllm_client.VLLMClient(server.url)
+        theirs = client.generate([list(row.prompt)], max_tokens=row.limit, generation_kwargs={"seed": row.key})
+    assert len(row.tokens) == 6 and theirs["completion_ids"] == [row.tokens]
+    assert theirs["logprobs"] == [[[each] for each in row.logprobs]]
 
 
 def test_a_stall_ends_the_run_with_a_checkpoint(tmp_path):
@@ -91,7 +116,7 @@ def test_a_server_that_is_down_is_named_before_the_weights_load(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"vllm_mode": "colocate"}, "vllm_mode=server"), ({"temperature": 0.7, "top_k": 5}, "plain sampling"),
+    [({"vllm_mode": "fleet"}, "server or colocate"), ({"temperature": 0.7, "top_k": 5}, "plain sampling"),
      ({"expert_parallel_size": 2}, "`expert_parallel_size`"), ({}, "must be like http")],
 )  # fmt: skip
 def test_what_a_server_cannot_honour_is_refused(tmp_path, changes, cause):

@@ -1,16 +1,20 @@
-"""A loopback server with the routes and fields of vLLM 0.35's `serve`, on stock transformers. It is not vLLM."""
+"""vLLM 0.35's `serve` and `LLM`, as far as the trainer uses them, on stock transformers. Neither is vLLM."""
 
 import base64
 import copy
 import io
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -36,20 +40,10 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-class StandIn(ThreadingHTTPServer):
-    request_queue_size = 64
-
+class Engine:
     def __init__(self, model, fault=None, processed_logprobs=False):
-        super().__init__(("127.0.0.1", 0), Handler)
         self.model, self.fault, self.processed = model.cpu().eval(), fault, processed_logprobs
-        self.adapters, self.names, self.lock, self.closed = {}, [], threading.Lock(), threading.Event()
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def server_close(self):
-        self.closed.set()
-        self.shutdown()
-        super().server_close()
+        self.adapters, self.names = {"base": self.model}, []
 
     def load_lora_adapter(self, lora_name, lora_path):
         config = json.loads(Path(lora_path, "adapter_config.json").read_bytes())
@@ -70,7 +64,7 @@ class StandIn(ThreadingHTTPServer):
     def unload_lora_adapter(self, lora_name):
         del self.adapters[lora_name]
 
-    def completions(self, model, prompt, max_tokens, seed, temperature, stop_token_ids, **_):
+    def sample(self, model, prompt, max_tokens, seed, temperature, stop_token_ids=(), **_):
         model, noise, tokens, scores = self.adapters[model], torch.Generator().manual_seed(seed), [], []
         # Layers with no experts stay zero.
         routes = np.zeros((len(prompt) + max_tokens, len(model.model.layers), model.config.num_experts_per_tok), "u1")
@@ -89,7 +83,87 @@ class StandIn(ThreadingHTTPServer):
             scores += (logits / temperature if self.processed else logits).log_softmax(0)[new].tolist()
         for hook in hooks:
             hook.remove()
-        np.save(saved := io.BytesIO(), routes[:at])
         reason = "abort" if self.fault == "aborts" else "stop" if tokens[-1] in stop_token_ids else "length"
-        choice = {"token_ids": tokens, "logprobs": {"token_logprobs": scores}, "finish_reason": reason}
-        return {"choices": [{**choice, "routed_experts": base64.b64encode(saved.getvalue()).decode()}]}
+        return tokens, scores, reason, routes[:at]
+
+
+class StandIn(Engine, ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, *args, **kwargs):
+        Engine.__init__(self, *args, **kwargs)
+        ThreadingHTTPServer.__init__(self, ("127.0.0.1", 0), Handler)
+        self.lock, self.closed = threading.Lock(), threading.Event()
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def server_close(self):
+        self.closed.set()
+        self.shutdown()
+        super().server_close()
+
+    def completions(self, model, prompt, **settings):
+        choices = []
+        for ids in prompt if isinstance(prompt[0], list) else [prompt]:
+            tokens, scores, reason, routes = self.sample(model, ids, **settings)
+            np.save(saved := io.BytesIO(), routes)
+            names = [f"token_id:{token}" for token in tokens]
+            logprobs = {"tokens": names, "token_logprobs": scores, "top_logprobs": [None] * len(tokens)}
+            choice = {"prompt_token_ids": ids, "token_ids": tokens, "logprobs": logprobs, "finish_reason": reason}
+            choices.append({**choice, "routed_experts": base64.b64encode(saved.getvalue()).decode()})
+        return {"choices": choices}
+
+
+class LLM(Engine):
+    """It refuses what vLLM refuses: a rank over the limit, a number used twice, and work while asleep."""
+
+    fault = None
+
+    def __init__(self, model, *, enable_lora, max_lora_rank, logprobs_mode, enable_extensible_kv_cache=None, **options):
+        assert enable_lora and max_lora_rank in (1, 8, 16, 32, 64, 128, 256, 320, 512)
+        assert enable_extensible_kv_cache is False and {"RANK", "LOCAL_RANK", "MASTER_PORT"} <= os.environ.keys()
+        with torch.random.fork_rng(devices=[]):
+            weights = AutoModelForCausalLM.from_pretrained(model, dtype=options["dtype"])
+        super().__init__(weights, self.fault, logprobs_mode == "processed_logprobs")
+        self.options, self.environment, self.most = options, dict(os.environ), max_lora_rank
+        self.llm_engine, self.numbers, self.asleep = self, {}, False
+
+    @torch.no_grad()
+    def add_lora(self, request):
+        assert not self.asleep and request.lora_int_id > 0 and request.lora_int_id not in self.numbers
+        assert json.loads(Path(request.lora_path, "adapter_config.json").read_bytes())["r"] <= self.most
+        self.numbers[request.lora_int_id] = request.lora_name
+        self.load_lora_adapter(request.lora_name, request.lora_path)
+
+    def remove_lora(self, number):
+        self.unload_lora_adapter(self.numbers[number])
+
+    def sleep(self, level):
+        assert self.options["enable_sleep_mode"] and level == 1
+        self.asleep = True
+
+    def wake_up(self):
+        self.asleep = False
+
+    @torch.no_grad()
+    def generate(self, prompts, sampling_params, *, lora_request, use_tqdm):
+        assert not self.asleep
+        results = []
+        for prompt, settings in zip(prompts, sampling_params, strict=True):
+            tokens, scores, reason, routes = self.sample(lora_request.lora_name, prompt["prompt_token_ids"], **settings)
+            logprobs = [{token: SimpleNamespace(logprob=score)} for token, score in zip(tokens, scores, strict=True)]
+            routes = routes if self.options["enable_return_routed_experts"] else None
+            answer = SimpleNamespace(token_ids=tokens, logprobs=logprobs, finish_reason=reason, routed_experts=routes)
+            results.append(SimpleNamespace(outputs=[answer]))
+        return results
+
+
+def lora_request(lora_name, lora_int_id, lora_path):
+    return SimpleNamespace(lora_name=lora_name, lora_int_id=lora_int_id, lora_path=lora_path)
+
+
+# For `sys.modules`.
+MODULES = {
+    "vllm": SimpleNamespace(LLM=LLM, SamplingParams=dict, __spec__=ModuleSpec("vllm", None)),
+    "vllm.lora.request": SimpleNamespace(LoRARequest=lora_request),
+}

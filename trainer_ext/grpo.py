@@ -1,5 +1,6 @@
 """TRL's GRPO trainer, with rollouts from our engine and an update on the same experts."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ from .training.checks import GRPO_CHOICES, check_arguments, check_columns, witho
 from .training.mismatch import log_mismatch
 from .training.regroup import regrouped
 from .training.rewards import guarded
-from .training.served import Served, server_for
+from .training.served import Served
 from .training.turns import Turns
+from .training.vllm_setup import check_for_vllm, colocate, connect
 from .update.forward import can_pack, score
 
 ROUTES = "rollout_routes"
@@ -45,13 +47,18 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         given = bound(trl.GRPOTrainer.__init__, args, kwargs)
         config = given["args"] = given["args"] or GRPOConfig(default_output_dir(given["model"], "GRPO"))
         how = _check(config, given)
-        server = server_for(given, how) if config.use_vllm else None
+        if use_vllm := config.use_vllm:
+            check_for_vllm(given, how)
+        server = connect(config) if use_vllm and config.vllm_mode == "server" else None
         try:
             config.use_vllm = False  # TRL would set up its own transfer of whole weights.
             self._load_and_init(trl.GRPOTrainer.__init__, given, truncation_side="left", padding_side="left")
         finally:
-            config.use_vllm = server is not None
-        self._served = server and Served(server, self.model, config.output_dir, self.accelerator)
+            config.use_vllm = use_vllm
+        self._served = None
+        if use_vllm:
+            engine = server or colocate(config, self.model, how)
+            self._served = Served(engine, self.model, config.output_dir, self.accelerator)
         if self.ref_model is not None:
             adopt(self.accelerator.unwrap_model(self.ref_model))
         if not isinstance(config, GRPOConfig) and self.vllm_importance_sampling_mode == "sequence_mask":
@@ -81,7 +88,7 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         kept = KeptPages() if self.tools or self.environment_factories else None
         self._turns = Turns(stream, self.accelerator.process_index * len(prompts), kept)
         start = self._clock()
-        served = self._served and self._served.policy(tuple(self._tokenize_prompts(prompts[:1])[0][0]), self._how())
+        served = self._served and self._served.policy(lambda: self._tokenize_prompts(prompts[:1])[0][0], self._how())
         with served or gathered(self.model):
             result = prompt_ids, completion_ids, tool_mask, _, self._sampled, *_ = super()._generate(prompts)
         seconds = self._clock() - start
@@ -94,6 +101,10 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
             advice = " vLLM records them with --enable-return-routed-experts." * bool(self._served)
             say_once(f"Routing is not replayed, because these rollouts did not record their experts.{advice}")
         return result
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._served.unchanged() if self._served else nullcontext():
+            return super().evaluation_loop(*args, **kwargs)
 
     @property
     def _replays(self) -> bool:

@@ -17,7 +17,7 @@ class RewardError(RuntimeError):
 
 
 class ServerError(RuntimeError):
-    """The vLLM server is down, stalls, or serves something other than the trainer's policy."""
+    """vLLM is down, stalls, or serves something other than the trainer's policy."""
 
 
 def printable(value: Any) -> Any:

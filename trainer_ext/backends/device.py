@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -83,6 +85,19 @@ def synchronize(device: torch.device) -> None:
 
 def several_processes() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextmanager
+def launcher_variables() -> Iterator[None]:
+    """Within this, a process that no launcher started looks like the only one of a launch, as vLLM needs."""
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    added = {name: value for name, value in alone.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def deepspeed_launch() -> bool:

@@ -115,7 +115,7 @@ def whole_launch() -> Iterator[Peers]:
     state.destroy_process_group()
 
 
-def stacked(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+def stacked(tensor: Tensor, group: Any) -> Tensor:
     """Every process's tensor, as [size, ...]."""
     whole = tensor.new_empty(group.size() * tensor.numel())
     _collective("all_gather_single", "all_gather_into_tensor")(whole, tensor.contiguous().view(-1), group)

@@ -123,5 +123,5 @@ def _require_room(sizes: list[int], device: torch.device) -> None:
         raise InputError(
             f"Under FSDP, a rollout gathers all the weights in each process. That takes {needed / 2**30:.1f} GiB, and"
             f" {int(free) / 2**30:.1f} GiB is free. Launch without FSDP and set expert_parallel_size, which divides"
-            " the experts in rollouts too."
+            " the experts in rollouts too, or roll out on a vLLM server."
         )

@@ -26,10 +26,34 @@ HOW_TO_START = (
 )
 
 
+def sampling_fields(row: Row, how: Sampling) -> dict[str, Any]:
+    """Under vLLM's names. It fills whatever is left out from the model's own generation config."""
+    return {
+        "max_tokens": row.limit, "seed": row.key, "temperature": 0 if how.greedy else how.temperature,
+        "top_k": how.top_k, "top_p": how.top_p, "min_p": how.min_p, "repetition_penalty": how.repetition_penalty,
+        "frequency_penalty": 0, "presence_penalty": 0, "min_tokens": min(how.min_new_tokens, row.limit),
+        "ignore_eos": True, "stop_token_ids": list(how.stop_tokens), "logprobs": 0,
+        "logit_bias": dict.fromkeys(how.suppress_tokens, -100) or None,
+    }  # fmt: skip
+
+
+def fill_row(row: Row, tokens: Any, logprobs: Any, ending: str, routes: Any, expert_layers: list[int]) -> None:
+    """`routes` are vLLM's [tokens, layers, K], for the prompt and for dense layers too, or None."""
+    if ending not in ("stop", "length"):
+        raise ValueError(f"it ended with {ending!r}")
+    row.tokens, row.logprobs = list(tokens), list(logprobs)
+    if expert_layers and routes is not None:
+        row.routes.append(torch.from_numpy(routes[sum(map(len, row.routes)) :, expert_layers].astype(np.int16)))
+
+
 @dataclass(frozen=True)
 class Server:
     url: str
     timeout: float
+
+    @property
+    def title(self) -> str:
+        return f"The vLLM server at {self.url}"
 
     def wait(self) -> None:
         deadline = time.monotonic() + self.timeout
@@ -59,26 +83,15 @@ class Server:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _complete(self, adapter: str, row: Row, how: Sampling, expert_layers: list[int]) -> None:
-        # vLLM fills whatever is left out from the model's own generation config.
-        request = {
-            "model": adapter, "prompt": row.prompt, "max_tokens": row.limit, "seed": row.key,
-            "temperature": 0 if how.greedy else how.temperature, "top_k": how.top_k, "top_p": how.top_p,
-            "min_p": how.min_p, "repetition_penalty": how.repetition_penalty, "frequency_penalty": 0,
-            "presence_penalty": 0, "watermarking": False, "min_tokens": min(how.min_new_tokens, row.limit),
-            "ignore_eos": True, "stop_token_ids": how.stop_tokens,
-            "logit_bias": dict.fromkeys(how.suppress_tokens, -100) or None, "logprobs": 0, "return_token_ids": True,
-        }  # fmt: skip
-        answer = self._ask("/v1/completions", request, self.timeout)
+        request = {**sampling_fields(row, how), "model": adapter, "prompt": row.prompt, "return_token_ids": True}
+        answer = self._ask("/v1/completions", {**request, "watermarking": False}, self.timeout)
         try:
             choice = json.loads(answer)["choices"][0]
-            row.tokens, row.logprobs = list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"])
-            if choice["finish_reason"] not in ("stop", "length"):
-                raise ValueError(f"it ended with {choice['finish_reason']!r}")
-            if expert_layers and (encoded := choice.get("routed_experts")):
-                routes = np.load(io.BytesIO(base64.b64decode(encoded)))[:, expert_layers].astype(np.int16)
-                row.routes.append(torch.from_numpy(routes[sum(map(len, row.routes)) :]))
+            routes = np.load(io.BytesIO(base64.b64decode(text))) if (text := choice.get("routed_experts")) else None
+            scores = choice["logprobs"]["token_logprobs"]
+            fill_row(row, choice["token_ids"], scores, choice["finish_reason"], routes, expert_layers)
         except (ValueError, LookupError, TypeError) as error:
-            raise ServerError(f"The vLLM server at {self.url} gave no usable completion: {error!r}.") from error
+            raise ServerError(f"{self.title} gave no usable completion: {error!r}.") from error
 
     def _ask(self, path: str, body: dict[str, Any] | None, timeout: float) -> bytes:
         request = Request(self.url + path, body and json.dumps(body).encode(), {"Content-Type": "application/json"})  # type: ignore[arg-type]
@@ -90,9 +103,9 @@ class Server:
         except HTTPError as error:
             said = error.read(500).decode(errors="replace")
             advice = "Set VLLM_API_KEY." if error.code == 401 else HOW_TO_START * ("lora" in path)
-            raise ServerError(f"The vLLM server at {self.url} refused {path}: {error.code} {said} {advice}") from error
+            raise ServerError(f"{self.title} refused {path}: {error.code} {said} {advice}") from error
         except (OSError, HTTPException) as error:
             raise ServerError(
-                f"The vLLM server at {self.url} did not answer {path}: {error}. If it is only slow, raise"
+                f"{self.title} did not answer {path}: {error}. If it is only slow, raise"
                 f" vllm_server_timeout from {self.timeout:g} seconds. If it is down: {HOW_TO_START}"
             ) from error

@@ -9,6 +9,11 @@ from ..messages import say_once
 KL_WARNING = 0.01
 
 
+def token_kl(gaps: Tensor) -> Tensor:
+    """The k3 estimate, from the trainer's log-prob of each sampled token less the sampler's."""
+    return gaps.expm1() - gaps
+
+
 def log_mismatch(trainer: Any, batch: dict[str, Any], logprobs: Tensor) -> None:
     """`logprobs` are the update's, with the weights that sampled `batch`."""
     if "sampling_per_token_logps" not in batch:
@@ -16,7 +21,7 @@ def log_mismatch(trainer: Any, batch: dict[str, Any], logprobs: Tensor) -> None:
     sampled = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
     gaps = (logprobs - batch["sampling_per_token_logps"]).masked_fill(~sampled, 0).nan_to_num().double()
     figures = gaps.new_tensor([0, 0, 0])
-    figures[0], figures[1], figures[2] = (gaps.expm1() - gaps).sum(), sampled.sum(), gaps.abs().max()
+    figures[0], figures[1], figures[2] = token_kl(gaps).sum(), sampled.sum(), gaps.abs().max()
     total, tokens, largest = trainer.accelerator.gather(figures[None]).T.tolist()
     kl = sum(total) / max(1, sum(tokens))
     metrics = trainer._metrics["train" if trainer.model.training else "eval"]

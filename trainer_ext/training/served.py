@@ -1,7 +1,7 @@
-"""`use_vllm`: a server gets the adapter for each generation batch, once it has shown that it serves our policy."""
+"""`use_vllm`: vLLM gets the adapter for each generation batch, once it has shown that it serves our policy."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,96 +10,98 @@ from typing import Any
 
 import torch
 from accelerate.utils import broadcast_object_list
-from peft import LoraConfig
 from torch import Tensor
 
 from ..export.vllm import write_for_vllm
 from ..layers.experts import experts_modules
 from ..layers.lora import ParamWrapper
-from ..messages import InputError, ServerError, say_once
+from ..loading.shard import is_sharded
+from ..messages import ServerError, say_once
+from ..rollout.colocated import Colocated
 from ..rollout.sampling import Row, Sampling, row_key
 from ..rollout.server import Server
 from ..update.forward import score
+from .mismatch import token_kl
+from .sharded import whole_adapter
 
 PROBE_ROWS, PROBE_TOKENS = 8, 32
 MOST_KL = 0.05  # Rounding gives about 0.002 between vLLM and a trainer.
 
 
-def server_for(given: dict[str, Any], how: Sampling) -> Server:
-    """From a trainer's arguments. It waits until the server is up."""
-    args, held = given["args"], getattr(given["model"], "peft_config", {})
-    if args.vllm_mode != "server":
-        raise InputError(
-            "`use_vllm` needs vllm_mode=server. A colocated vLLM would hold a second copy of the weights: leave"
-            " `use_vllm` out, and rollouts run on the trainer's."
-        )
-    if not isinstance(given["peft_config"] or held.get("default"), LoraConfig):
-        raise InputError("`use_vllm` sends the server a LoRA adapter. Set `peft_config` or `use_peft`.")
-    clashes = {
-        "rollout_func": given["rollout_func"],
-        "expert_parallel_size": getattr(args, "expert_parallel_size", 1) > 1,
-        "kv_cache_dtype": getattr(args, "kv_cache_dtype", "auto") != "auto",
-    }
-    if name := next((name for name, present in clashes.items() if present), None):
-        raise InputError(f"`use_vllm` does not work with `{name}`.")
-    if how.temperature != 1 and (how.greedy or replace(how, temperature=1.0, stop_tokens=()) != Sampling()):
-        raise InputError(
-            "With `use_vllm`, a temperature other than 1 needs plain sampling, with no top_k, top_p, min_p, penalty or"
-            " suppressed token: vLLM's log-probs include all of these or none."
-        )
-    url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
-    if not re.fullmatch(r"https?://[^\s/]\S*", url):
-        raise InputError(f"vllm_server_base_url must be like http://host:8000, not {url!r}.")
-    server = Server(url.rstrip("/"), args.vllm_server_timeout)
-    server.wait()
-    return server
+def _from_first(value: Any) -> Any:
+    return broadcast_object_list([value])[0]
 
 
 class Served:
-    def __init__(self, server: Server, model: Any, output_dir: str, accelerator: Any) -> None:
+    """Every process makes every call. The first speaks for all to a server, and each has its own colocated engine."""
+
+    def __init__(self, server: Server | Colocated, model: Any, output_dir: str, accelerator: Any) -> None:
         self.server, self.model, self.folder, self.accelerator = server, model, Path(output_dir).absolute(), accelerator
         # vLLM returns routes for dense layers too.
         self.expert_layers = [int(re.findall(r"\d+", name)[0]) for name, _ in experts_modules(model)]
         self.adapter, self.checked = "", False
+        self._held: ExitStack | None = None
 
     @contextmanager
-    def policy(self, prompt: tuple[int, ...], how: Sampling) -> Iterator[None]:
-        """Within this the server holds today's adapter. Every process enters it."""
-        with ExitStack() as stack:
-            name = ""
-            if self.accelerator.is_main_process:
-                if not self.checked:
-                    self._check(prompt, replace(how, stop_tokens=(), min_new_tokens=0))
-                name, self.checked = stack.enter_context(self._loaded()), True
-            (self.adapter,) = broadcast_object_list([name])
+    def unchanged(self) -> Iterator[None]:
+        """Within this the adapter does not change, so it is sent at most once."""
+        if self._held:
             yield
-            self.accelerator.wait_for_everyone()
+            return
+        try:
+            with ExitStack() as self._held:
+                yield
+        finally:
+            self._held, self.adapter = None, ""
+
+    @contextmanager
+    def policy(self, some_prompt: Callable[[], list[int]], how: Sampling) -> Iterator[None]:
+        """Within this vLLM holds today's adapter."""
+        if not self.checked:
+            self._check(tuple(some_prompt()), replace(how, stop_tokens=(), min_new_tokens=0))
+            self.checked = True
+        with self.unchanged():
+            assert self._held
+            self.adapter = self.adapter or self._held.enter_context(self._loaded())
+            yield
 
     def roll_out(self, rows: list[Row], how: Sampling) -> None:
         self.server.roll_out(self.adapter, rows, how, self.expert_layers)
 
     @contextmanager
     def _loaded(self) -> Iterator[str]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix="for-vllm-", dir=self.folder) as place:
-            folder, base = Path(place), self.model.get_base_model()
-            write_for_vllm(base, self.model.peft_config["default"], base.name_or_path, folder)
-            for path in (folder, *folder.iterdir()):  # The server may run as another user.
-                path.chmod(self.folder.stat().st_mode & (0o777 if path.is_dir() else 0o666))
-            self.server.load(folder)
-            yield folder.name
-            self.server.unload(folder.name)
+        own = isinstance(self.server, Colocated)
+        sends, name = own or self.accelerator.is_main_process, ""
+        with ExitStack() as stack:
+            with whole_adapter(self.model, sends):
+                if sends:
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    folder = Path(stack.enter_context(TemporaryDirectory(prefix="for-vllm-", dir=self.folder)))
+                    self._write(folder)
+                    self.server.load(folder)
+                    name = folder.name
+            yield name if own else _from_first(name)
+            self.accelerator.wait_for_everyone()
+            if sends:
+                self.server.unload(name)
+
+    def _write(self, folder: Path) -> None:
+        base = self.model.get_base_model()
+        write_for_vllm(base, self.model.peft_config["default"], base.name_or_path, folder)
+        for path in (folder, *folder.iterdir()):  # A server may run as another user.
+            path.chmod(self.folder.stat().st_mode & (0o777 if path.is_dir() else 0o666))
 
     def _check(self, prompt: tuple[int, ...], how: Sampling) -> None:
-        """A new adapter changes nothing, so the experts' is disturbed until the server must show that it applies it."""
+        """A new adapter changes nothing, so the experts' is disturbed until vLLM must show that it applies it."""
         ids, theirs = self._probe(prompt, how)
         before = self._logprobs(ids, theirs.shape[1], how)
         gaps = before - theirs
-        if not (kl := (gaps.expm1() - gaps).mean()) < MOST_KL:
+        if not (kl := token_kl(gaps).mean()) < MOST_KL:
             mode = "raw_logprobs" if how.temperature == 1 else "processed_logprobs"
+            flag = f", and --logprobs-mode {mode}" * isinstance(self.server, Server)
             raise ServerError(
-                f"The vLLM server at {self.server.url} does not serve the trainer's policy: their KL is {kl:.3g}, and"
-                f" the limit is {MOST_KL}. It needs the same model and weight format, and --logprobs-mode {mode}."
+                f"{self.server.title} does not serve the trainer's policy: their KL is {kl:.3g}, and the limit is"
+                f" {MOST_KL}. It needs the same model and weight format{flag}."
             )
         if not self._expert_factors():
             return
@@ -112,14 +114,15 @@ class Served:
             if (theirs - applied).abs().mean() < (theirs - self._logprobs(ids, theirs.shape[1], how)).abs().mean() / 2:
                 return
             raise ServerError(
-                f"The vLLM server at {self.server.url} loads the adapter and does not apply its experts' part. That"
+                f"{self.server.title} loads the adapter and does not apply its experts' part. That"
                 " version or MoE backend lacks expert LoRA for this model."
             )
-        say_once("The experts' adapter barely moves the output, so it is not known whether the server applies it.")
+        say_once("The experts' adapter barely moves the output, so it is not known whether vLLM applies it.")
 
     def _expert_factors(self) -> list[Tensor]:
         wrappers = (each for each in self.model.modules() if isinstance(each, ParamWrapper))
-        return [each.lora_B["default"].weight.data for each in wrappers if "default" in each.lora_B]
+        factors = (each.lora_B["default"].weight.detach() for each in wrappers if "default" in each.lora_B)
+        return [each.to_local() if is_sharded(each) else each for each in factors]
 
     @contextmanager
     def _disturbed(self, size: float) -> Iterator[None]:
@@ -133,23 +136,26 @@ class Served:
                 factor.copy_(copy)
 
     def _probe(self, prompt: tuple[int, ...], how: Sampling) -> tuple[Tensor, Tensor]:
-        """Prompts with the server's samples, and its log-probs of those."""
+        """Prompts with vLLM's samples, and its log-probs of those."""
         rows = [Row(prompt[-4 * PROBE_TOKENS :], row_key("probe", index), PROBE_TOKENS) for index in range(PROBE_ROWS)]
         with self._loaded() as name:
-            self.server.roll_out(name, rows, how, [])
+            if self.accelerator.is_main_process:
+                self.server.roll_out(name, rows, how, [])
+            rows = _from_first(rows)
         length = min(len(row.tokens) for row in rows)
         ids = torch.tensor([[*row.prompt, *row.tokens[:length]] for row in rows], device=self.model.device)
         if ids.max() >= len(self.model.get_input_embeddings().weight):
-            raise ServerError(f"The vLLM server at {self.server.url} serves a model with another vocabulary.")
+            raise ServerError(f"{self.server.title} serves a model with another vocabulary.")
         return ids, torch.tensor([row.logprobs[:length] for row in rows])
 
     @torch.no_grad()
     def _logprobs(self, ids: Tensor, completion: int, how: Sampling) -> Tensor:
+        """FSDP needs every process for a forward. All take the first one's result, so that they decide alike."""
         training = self.model.training
         try:
-            mask = torch.ones_like(ids)
-            return score(
-                self.model.eval(), ids, mask, completion, pack=False, temperature=how.temperature
-            ).logprobs.cpu()
+            scored = score(
+                self.model.eval(), ids, torch.ones_like(ids), completion, pack=False, temperature=how.temperature
+            )
+            return _from_first(scored.logprobs.cpu())
         finally:
             self.model.train(training)

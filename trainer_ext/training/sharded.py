@@ -1,6 +1,7 @@
 """Training under FSDP2. accelerate launches and configures it, and the model is sharded here as it loads."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from ..backends.device import fsdp_launch, read_weights_in_every_process
+from ..layers.peers import stacked
 from ..layers.shards import sharded_layers
 from ..loading.shard import is_sharded, shard
 from ..messages import InputError
@@ -94,6 +96,26 @@ class Rows:
         return pieces.flatten(0, 1)[: len(self.weight)].clone()
 
 
+def _padded(tensor: Any) -> Tensor:
+    """This process's rows, and zeros up to the number that the first process has."""
+    own = tensor.to_local()
+    return torch.cat([own, own.new_zeros(-(-len(tensor) // dist.get_world_size()) - len(own), *own.shape[1:])])
+
+
+@contextmanager
+def whole_adapter(model: Any, wanted: bool) -> Iterator[None]:
+    """Every process enters this. Where it is `wanted`, whole LoRA factors on the host stand in for sharded ones."""
+    with ExitStack() as stack:
+        for name, weight in list(model.named_parameters()):
+            if ".lora_" in name and is_sharded(weight):
+                pieces, (path, _, key) = stacked(_padded(weight.detach()), dist.group.WORLD), name.rpartition(".")
+                if wanted:
+                    held = model.get_submodule(path)._parameters
+                    stack.callback(held.update, {key: weight})
+                    held[key] = Rows(weight).joined(pieces).cpu()
+        yield
+
+
 class Sharded(InParts):
     _fsdp = False
     is_fsdp_enabled: bool
@@ -124,10 +146,7 @@ class Sharded(InParts):
         }
 
     def _piece(self, tensor: Any) -> Tensor:
-        if not self._fsdp:
-            return super()._piece(tensor)
-        own = tensor.to_local()
-        return torch.cat([own, own.new_zeros(-(-len(tensor) // self.args.world_size) - len(own), *own.shape[1:])])
+        return _padded(tensor) if self._fsdp else super()._piece(tensor)
 
     def _averaged_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
         if not self._fsdp:
