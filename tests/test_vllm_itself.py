@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from test_parallel import TWO_RANKS
 from tiny import even_share, logged, lora, prompts, saved, settings, tiny, tokenizer
 
 from trainer_ext import GRPOConfig, GRPOTrainer
@@ -35,9 +36,12 @@ def model(tmp_path, monkeypatch):
     return saved(tmp_path / "model", tiny("llama", head_dim=32, max_position_embeddings=256))
 
 
-def test_a_colocated_engine_samples_from_each_steps_policy(model):
+@pytest.mark.parametrize("launcher", [[], TWO_RANKS], ids=["alone", "two ranks"])
+def test_a_colocated_engine_samples_from_each_steps_policy(model, launcher):
     """In a process of its own, since vLLM starts a process group."""
-    subprocess.run([sys.executable, __file__, Path(model).parent], timeout=600, check=True)
+    command = [sys.executable, *launcher, __file__, Path(model).parent]
+    ended = subprocess.run(command, timeout=600, stderr=subprocess.PIPE, text=True)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr[-4000:]
 
 
 def test_a_server_samples_from_each_steps_policy(tmp_path, model):
@@ -48,7 +52,7 @@ def test_a_server_samples_from_each_steps_policy(tmp_path, model):
     command += ["--gpu-memory-utilization", "0.2"]
     with subprocess.Popen(command, env={**os.environ, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}) as server:
         try:
-            train(tmp_path, vllm_mode="server", vllm_server_base_url=f"http://127.0.0.1:{port}")
+            train(tmp_path, vllm_mode="server", vllm_server_base_url=f"http://127.0.0.1:{port}", vllm_server_timeout=90)
         finally:
             server.terminate()
 

@@ -12,6 +12,7 @@ from .configs import GRPOConfig
 from .layers.shards import gathered, layer_by_layer
 from .loading.model import adopt
 from .messages import InputError, printable, say_once
+from .rollout.colocated import Colocated
 from .rollout.engine import KeptPages, roll_out
 from .rollout.generation import checked_prompts, context_of, read_sampling, row_limit, set_options, vocabulary_size
 from .rollout.sampling import Row, Sampling
@@ -105,6 +106,12 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with self._served.unchanged() if self._served else nullcontext():
             return super().evaluation_loop(*args, **kwargs)
+
+    def end(self) -> None:
+        if self._served and isinstance(self._served.server, Colocated):
+            self._free_wrapper()
+            self._served.server.close()
+        super().end()
 
     @property
     def _replays(self) -> bool:

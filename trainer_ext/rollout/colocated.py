@@ -42,6 +42,10 @@ class Colocated:
         self.llm.llm_engine.remove_lora(self.requests.pop(name).lora_int_id)
         self._rest()
 
+    def close(self) -> None:
+        """Its process groups must go before the trainer's, or it fails over them as Python exits."""
+        self.llm.llm_engine.engine_core.shutdown()
+
     def _rest(self) -> None:
         if self.sleeps:
             self.llm.sleep(level=1)  # Level 2 would discard the weights, and nobody sends them again.

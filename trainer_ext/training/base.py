@@ -94,12 +94,15 @@ class TrainerBase(Sharded, Divided, Lasting):
             refuse_partial_saves(self.model)
 
     def end(self) -> None:
-        # If DDP outlives the process group, it joins gloo's threads while it holds the GIL, and can hang there.
-        self.model_wrapped = self.model
+        self._free_wrapper()
         # NCCL waits for the graphs that hold its exchanges to be freed.
         drop_engine(base_model(self.model))
-        self.accelerator.free_memory()
         super().end()
+
+    def _free_wrapper(self) -> None:
+        """If DDP outlives the process group, it joins gloo's threads while it holds the GIL, and can hang there."""
+        self.model_wrapped = self.model
+        self.accelerator.free_memory()
 
     def _clock(self) -> float:
         synchronize(self.args.device)
