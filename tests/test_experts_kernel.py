@@ -38,6 +38,19 @@ def test_any_number_of_tokens_experts_and_choices(tokens, experts, top_k):
     layer.check(layer.twin())
 
 
+@pytest.mark.parametrize(("tokens", "experts"), [(300, 5), (1500, 5), (1500, 256)])
+def test_pairs_are_sorted_stably_and_skipped_ones_get_no_row(tokens, experts):
+    pytest.importorskip("triton")
+    from trainer_ext.kernels.pairs_triton import sort_pairs
+
+    ids = torch.randint(experts + 2, (tokens, 3), device=DEVICE)
+    pairs, flat = sort_pairs(ids, experts, CHIP), ids.flatten()
+    wanted = flat.argsort(stable=True)[: (flat < experts).sum()]
+    assert pairs.offsets.tolist() == [0, *flat.bincount()[:experts].cumsum(0).tolist()] and pairs.taken.item() == 0
+    assert pairs.order[: len(wanted)].tolist() == wanted.tolist()
+    assert pairs.places[wanted].tolist() == list(range(len(wanted)))
+
+
 @pytest.mark.parametrize("tile", [Tile(16, 32, 32, 4, 2), Tile(16, 64, 64, 4, 3, True), Tile(128, 128, 64, 8, 3, True)])
 def test_many_row_tiles_per_expert(tile):
     layer = Layer.random(tokens=170, experts=2, top_k=2, hidden=80, width=48, dtype=HALF)
@@ -105,14 +118,26 @@ def test_ungated_nvfp4_experts():
 
 
 @pytest.mark.parametrize(("format", "rank"), [("plain", 8), ("plain", 40), ("fp8", 0), ("nvfp4", 8), ("mxfp4", 0)])
-def test_dense_projection_with_ragged_edges(format, rank):
-    side = projection(1, 576, 288, rank, HALF, format, bias=True)
-    run = launcher(Shape(0, 576, 288, format.replace("plain", "bf16")), HALF)
+@pytest.mark.parametrize("tile", [None, Tile(32, 64, 128, 4, 3, True)], ids=["split", "tiled"])
+def test_dense_projection_with_ragged_edges(format, rank, tile):
+    check_dense(21, 576, 288, format, rank, tile, bias=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["plain", "fp8", "nvfp4"])
+@pytest.mark.parametrize("rows", [64, 1111])
+def test_dense_projection_at_a_real_shape(format, rows):
+    check_dense(rows, 2048, 4096, format, 16)
+
+
+def check_dense(rows, width, depth, format, rank, tile=None, bias=False):
+    side = projection(1, width, depth, rank, HALF, format, bias=bias)
+    run = launcher(Shape(0, width, depth, format.replace("plain", "bf16")), HALF, tile)
     from trainer_ext.kernels.experts_triton import dense
 
-    x = torch.randn(21, 288, device=DEVICE).to(HALF).requires_grad_()
+    x = torch.randn(rows, depth, device=DEVICE).to(HALF).requires_grad_()
     matrix = decode(side.weight, 0).double().T + (side.lora.scale * side.lora.a[0].T @ side.lora.b[0] if rank else 0)
-    y, expected = dense(x, side, run), x.double() @ matrix + side.bias
+    y, expected = dense(x, side, run), x.double() @ matrix + (side.bias if bias else 0)
     grad, leaves = torch.randn_like(y), [x, *(side.lora[:2] if rank else ())]
     assert error(y, expected) < TOLERANCE[HALF]
     assert (
@@ -172,6 +197,19 @@ def test_a_real_shape_is_right_and_repeats_exactly(format, tokens):
     layer.check(layer.triton(), layer.twin())
     first, second = layer.results(layer.triton()), layer.results(layer.triton())
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["plain", "fp8"])
+@pytest.mark.parametrize(("tokens", "ranks"), [(5, (8, 0)), (100, (16, 64)), (2500, (24, 16))])
+def test_uneven_experts_in_the_streaming_kernel(format, tokens, ranks, poisoned):
+    """Last tiles of every width, an expert with no rows, skipped ids, and a depth shorter than the ring."""
+    layer = Layer.random(tokens, 9, 2, 512, 256, ranks, torch.bfloat16, format)
+    odds = torch.tensor([40, 20, 0, 9, 5, 3, 2, 1, 0.2, 4], device=DEVICE)
+    layer.ids = odds.expand(tokens, -1).multinomial(2)
+    layer.check(layer.triton())
+    if format == "fp8":
+        layer.check(layer.triton(fp8_activations=True), layer.twin(fp8_activations=True), tolerance=3e-2)
 
 
 @pytest.mark.gpu
