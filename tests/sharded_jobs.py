@@ -54,6 +54,7 @@ TRAINERS = divided_jobs.TRAINERS | {
     "fp8_grpo": lambda job: grpo(job, "fp8", gradient_accumulation_steps=2, activation_checkpointing=False),
     "latent": lambda job: grpo(job, tiny("deepseek_v3"), weight_format="fp8"),
     "capped": lambda job: grpo(job, tiny("gemma2", head_dim=16), ADAPTER(target_parameters=None), max_steps=1),
+    "router": lambda job: grpo(job, "qwen3_moe", ADAPTER(target_modules="all-linear", target_parameters=None)),
     "mixed": with_evaluation,
     "disjoint": disjoint,
     "server": on_a_server,
