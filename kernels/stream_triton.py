@@ -46,13 +46,14 @@ def _stream(
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     ring = ws, xs, gl.allocate_shared_memory(gl.int32, [STAGES, 4], PLAIN), full, empty
-    scales, adapter, outputs = (), (), (out, pre, keep)  # type: Any, Any, Any
+    scales, adapter, outputs = (), (), (out, pre, keep)
     if scale is not None:
-        scales = (gl.allocate_shared_memory(gl.float32, [2 * STAGES, LONG if TRANSPOSED else WIDTH], PLAIN),)
+        by_column = gl.allocate_shared_memory(gl.float32, [2 * STAGES, LONG if TRANSPOSED else WIDTH], PLAIN)
+        scales = (by_column,)  # type: ignore[assignment]
     if x_scales is not None:
-        scales = scales[0], gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], PLAIN)
+        scales = by_column, gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK_M], PLAIN)  # type: ignore[assignment]
     if b is not None:
-        adapter = (
+        adapter = (  # type: ignore[assignment]
             gl.allocate_shared_memory(gl.bfloat16, [2 * SLOTS, BLOCK_R, WIDTH], swizzled(WIDTH, 16)),
             gl.allocate_shared_memory(gl.bfloat16, [SLOTS, BLOCK_M, BLOCK_R], swizzled(BLOCK_R, 16)),
         )
