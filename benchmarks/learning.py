@@ -1,6 +1,6 @@
 """Does it learn? Train a small MoE from scratch to sort digits until it is partly right, and go on with LoRA GRPO.
 
-`run` writes one seed's curves as JSON, and `plot` draws the files of several seeds.
+`run` writes one seed's curves as JSON, and `compare` and `plot` read the files of several seeds.
 """
 
 import argparse
@@ -31,34 +31,30 @@ def problems(count: int, rng: random.Random, held_out: bool = False) -> torch.Te
         if ((number := rng.randrange(10**DIGITS)) % 7 == 0) == held_out:
             digits = [int(digit) for digit in str(number).zfill(DIGITS)]
             rows.append([*digits, EQUALS, *sorted(digits), EOS])
-    return torch.tensor(rows, device=DEVICE)
+    return torch.tensor(rows)
 
 
 @torch.no_grad()
 def accuracy(model) -> float:
     """The share of 1,024 held-out lists that greedy decoding sorts without a fault."""
-    rows = problems(1024, random.Random(0), held_out=True)
+    rows = problems(1024, random.Random(0), held_out=True).to(model.device)
     return (model(rows).logits[:, DIGITS:-1].argmax(-1) == rows[:, DIGITS + 1 :]).all(1).float().mean().item()
 
 
 def pretrained(seed: int):
+    """On the CPU."""
     torch.manual_seed(seed)
     config = Qwen3MoeConfig(
         vocab_size=16, hidden_size=128, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, head_dim=32,
         num_experts=8, num_experts_per_tok=2, moe_intermediate_size=128, norm_topk_prob=True, pad_token_id=PAD,
         eos_token_id=EOS, bos_token_id=None,
     )  # fmt: skip
-    model, rng = (
-        AutoModelForCausalLM.from_config(config, experts_implementation="eager").to(DEVICE),
-        random.Random(seed),
-    )
+    model, rng = AutoModelForCausalLM.from_config(config, experts_implementation="eager"), random.Random(seed)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
     while accuracy(model) < PARTLY_RIGHT:
         for _ in range(3):
             rows = problems(64, rng)
-            model(
-                rows, labels=rows.masked_fill(torch.arange(rows.shape[1], device=DEVICE) <= DIGITS, -100)
-            ).loss.backward()
+            model(rows, labels=rows.masked_fill(torch.arange(rows.shape[1]) <= DIGITS, -100)).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
     return model
@@ -89,7 +85,7 @@ def grpo(model, stack: str, seed: int, steps: int, rows: int = 256, **extra: obj
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     lists = problems(steps * rows // 8, random.Random(seed + 1))[:, :DIGITS].tolist()
-    model = copy.deepcopy(model).to(torch.bfloat16 if half else torch.float32)
+    model = copy.deepcopy(model).to(DEVICE, torch.bfloat16 if half else torch.float32)
     model.set_experts_implementation("grouped_mm" if half else "eager")
     trainer = library.GRPOTrainer(
         model, is_sorted, train_dataset=Dataset.from_dict({"prompt": [" ".join(map(str, x)) + " =" for x in lists]}),
@@ -111,6 +107,21 @@ def grpo(model, stack: str, seed: int, steps: int, rows: int = 256, **extra: obj
     return {"before": before, "after": accuracy(trainer.model), "rewards": curve.rewards, "seconds": curve.seconds}
 
 
+def compare(files: list[Path]) -> None:
+    """Means over the seeds, and each stack's lead over stock with its standard error."""
+    seeds = [json.loads(file.read_bytes()) for file in files]
+    figures = {
+        name: torch.tensor([[run["before"], run["after"], sum(run["rewards"]) / len(run["rewards"])] for run in runs])
+        for name, runs in ((name, [seed[name] for seed in seeds]) for name in STACKS)
+    }
+    print("accuracy before, after, mean reward")
+    for name, values in figures.items():
+        lead = values - figures["stock TRL, bf16"]
+        cells = zip(values.mean(0), lead.mean(0), lead.std(0) / len(seeds) ** 0.5, strict=True)
+        least = f"least gain {(values[:, 1] - values[:, 0]).min():.3f}"
+        print(f"{name}:", *(f"{mean:.3f} ({ahead:+.3f} ± {error:.3f})," for mean, ahead, error in cells), least)
+
+
 def plot(files: list[Path], picture: Path) -> None:
     from matplotlib import pyplot
 
@@ -123,8 +134,7 @@ def plot(files: list[Path], picture: Path) -> None:
         ):
             axis.plot(along, rewards.mean(0), label=name)
             axis.fill_between(along, rewards.amin(0), rewards.amax(0), alpha=0.15)
-        scores = ", ".join("{before:.2f} to {after:.2f}".format(**seed[name]) for seed in seeds)
-        print(f"{name}: {scores}; first step {seconds[:, 0].mean():.1f} s, then {seconds.diff().median():.3f} s")
+        print(f"{name}: first step {seconds[:, 0].mean():.1f} s, then {seconds.diff().median():.3f} s")
     axes[0].set(xlabel="step", ylabel="reward")
     axes[1].set(xlabel="seconds after the first step")
     axes[0].legend()
@@ -134,7 +144,7 @@ def plot(files: list[Path], picture: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["run", "plot"])
+    parser.add_argument("action", choices=["run", "compare", "plot"])
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=80)
@@ -142,6 +152,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.action == "plot":
         plot(options.files, options.picture)
+    elif options.action == "compare":
+        compare(options.files)
     else:
         start, results = (
             pretrained(options.seed),

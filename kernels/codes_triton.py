@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch_triton import launch
+from .launch_triton import admit_next, launch, overlapped, wait
+from .tiles import Chip
 
 EIGHT_BF16 = tl.constexpr((tl.bfloat16,) * 8)
 
@@ -166,21 +167,29 @@ def load_tile(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _round_to_fp8(x, codes, scales, rows, width, BLOCK: tl.constexpr):
+def _round_to_fp8(x, codes, scales, rows, width, BLOCK: tl.constexpr, EARLY: tl.constexpr, OVERLAP: tl.constexpr):
     """One program rounds BLOCK rows of one group of 128 columns."""
+    wait(OVERLAP and not EARLY)
+    admit_next(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     column = tl.program_id(1) * 128 + tl.arange(0, 128)
     at, mask = row[:, None] * width + column[None, :], (row < rows)[:, None] & (column < width)[None, :]
     values = tl.load(x + at, mask, other=0.0).to(tl.float32)
     scale = tl.div_rn(tl.max(tl.abs(values), 1), 448.0)
     scale = tl.where(scale > 0, scale, 1.0)
+    wait(OVERLAP and EARLY)
     tl.store(codes + at, tl.div_rn(values, scale[:, None]).to(tl.float8e4nv), mask)
     tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < rows)
 
 
-def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """E4M3 codes [rows, in] and fp32 scales [rows, in / 128] for a contiguous `x`."""
+def round_to_fp8(x: Tensor, chip: Chip, early: bool = False) -> tuple[Tensor, Tensor]:
+    """E4M3 codes [rows, in] and fp32 scales [rows, in / 128] for a contiguous `x`.
+
+    `early` says that the kernel before this one does not write `x`.
+    """
     (rows, width), groups = x.shape, triton.cdiv(x.shape[1], 128)
     codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(rows, groups, dtype=torch.float32)
-    launch(_round_to_fp8, triton.cdiv(rows, 16), groups)(x, codes, scales, rows, width, BLOCK=16)
+    launch(_round_to_fp8, triton.cdiv(rows, 16), groups)(
+        x, codes, scales, rows, width, 16, early, **overlapped(chip.hopper)
+    )
     return codes, scales

@@ -11,58 +11,22 @@ STORED_ROWS = gl.constexpr(32)
 _meet = getattr(gl, "barrier", None) or gl.thread_barrier  # Renamed after Triton 3.6.
 
 
-@gluon.constexpr_function
-def _decode_pair(target, source, selector, high, low):
-    """PTX for two E4M3 codes times their scale, in bf16: the conversion instructions take twice as long.
-
-    A code's bits, moved to their places in a bf16, are its value over 2**120. The scale times 2**120 comes as a
-    sum of two bf16s, so that only the result is rounded.
-    """
-    return f"""prmt.b32 p, {source}, 0, {selector}; shl.b32 p, p, 4; and.b32 p, p, 0x87F087F0;
-        mul.rn.bf16x2 q, p, {low}; fma.rn.bf16x2 {target}, p, {high}, q;"""
-
-
 @gluon.jit
-def _decoded(pairs, scales, mma: gl.constexpr, TRANSPOSED: gl.constexpr):
-    """FP8 weights as the tensor core's first operand. `pairs` holds neighbours in a stored row as 16 bits."""
+def _decoded(codes, scales, mma: gl.constexpr, TRANSPOSED: gl.constexpr):
+    """FP8 weights as the tensor core's first operand, in bf16."""
     operand: gl.constexpr = gl.DotOperandLayout(0, mma, 2)
-    layout: gl.constexpr = operand if TRANSPOSED else gl.DotOperandLayout(0, mma, 1)
-    by_row = scales.load(gl.SliceLayout(1, layout))[:, None] * 2.0**120
-    high = by_row.to(gl.bfloat16)
-    low = (by_row - high.to(gl.float32)).to(gl.bfloat16)
+    by_row = scales.load(gl.SliceLayout(1, operand))[:, None]
     if TRANSPOSED:
-        # Shared memory transposes whole pairs, so the even columns come first and then the odd ones.
-        both: gl.constexpr = _decode_pair("$0", "$2", 0xA280, "$3", "$4") + _decode_pair("$1", "$2", 0xB391, "$3", "$4")
+        # Shared memory transposes only 16 bits at a time, so the even columns come first and then the odd ones.
         even, odd = gl.inline_asm_elementwise(
-            "{ .reg .b32 p, q; " + both + " }", "=r,=r,r,r,r", [pairs.permute((1, 0)).load(layout), high, low],
-            (gl.bfloat16, gl.bfloat16), is_pure=True, pack=2,
+            "{ .reg .b32 both; cvt.rn.f16x2.e4m3x2 both, $2; mov.b32 {$0, $1}, both; }", "=h,=h,h",
+            [codes.permute((1, 0)).load(operand)], (gl.float16, gl.float16), is_pure=True, pack=1,
         )  # fmt: skip
-        result = gl.join(even, odd).permute(2, 0, 1).reshape(2 * even.shape[0], even.shape[1])
+        even, odd = (even.to(gl.float32) * by_row).to(gl.bfloat16), (odd.to(gl.float32) * by_row).to(gl.bfloat16)
+        stacked = gl.join(even, odd).permute(2, 0, 1).reshape(2 * even.shape[0], even.shape[1])
+        result = gl.convert_layout(stacked, operand, assert_trivial=True)
     else:
-        even, odd = gl.inline_asm_elementwise(
-            "{ .reg .b32 p, q, high, low; cvt.u32.u16 p, $2; mov.b32 high, {$3, $3}; mov.b32 low, {$4, $4};"
-            + _decode_pair("p", "p", 0x9180, "high", "low") + " mov.b32 {$0, $1}, p; }",
-            "=h,=h,h,h,h", [pairs.load(layout), high, low], (gl.bfloat16, gl.bfloat16), is_pure=True, pack=1,
-        )  # fmt: skip
-        result = gl.join(even, odd).reshape(even.shape[0], 2 * even.shape[1])
-    return gl.convert_layout(result, operand, assert_trivial=True)
-
-
-@gluon.jit
-def _add_scaled(total, w, x, by_column, by_row):
-    """total + w @ x for FP8 codes. Each scale needs a product of its own, for which 64 columns leave room."""
-    mma: gl.constexpr = total.type.layout
-    if total.shape[0] > 64:
-        upper, lower = gl.split(total.reshape(2, 64, total.shape[1]).permute(1, 2, 0))
-        upper = _add_scaled(gl.convert_layout(upper, mma, True), w.slice(0, 64), x, by_column.slice(0, 64), by_row)
-        lower = _add_scaled(gl.convert_layout(lower, mma, True), w.slice(64, 64), x, by_column.slice(64, 64), by_row)
-        result = gl.convert_layout(gl.join(upper, lower).permute(2, 0, 1).reshape(total.shape), mma, True)
-    else:
-        part = hopper.warpgroup_mma(w, x, gl.zeros_like(total), use_acc=False)
-        result = (
-            total
-            + part * by_row.load(gl.SliceLayout(0, mma))[None, :] * by_column.load(gl.SliceLayout(1, mma))[:, None]
-        )
+        result = (codes.load(operand).to(gl.float32) * by_row).to(gl.bfloat16)
     return result
 
 
@@ -122,7 +86,15 @@ def _multiply(
         mbarrier.wait(full.index(stage), phase)
         w, x = ws.index(2 * stage + side), xs.index(stage).slice(0, ROWS).permute((1, 0))
         if ROUNDED:
-            total = _add_scaled(total, w, x, scales[0].index(2 * stage + side), scales[1].index(stage).slice(0, ROWS))
+            # Each pair of scales needs a product of its own.
+            part = hopper.warpgroup_mma(w, x, gl.zeros_like(total), use_acc=False, is_async=True)
+            # A thread's two columns are 8 apart and share a scale, which halves these products.
+            pairs = scales[0].index(2 * stage + side).load(gl.SliceLayout(1, mma)).reshape(WIDTH // 16, 2, 8)
+            by_column = gl.split(pairs.permute(0, 2, 1))[0]
+            by_column = gl.join(by_column, by_column).permute(0, 2, 1).reshape(WIDTH)
+            by_column = gl.convert_layout(by_column, gl.SliceLayout(1, mma), assert_trivial=True)
+            both = by_column[:, None] * scales[1].index(stage).slice(0, ROWS).load(gl.SliceLayout(0, mma))[None, :]
+            part = hopper.warpgroup_mma_wait(0, [part])
         elif len(scales) > 0:
             total = hopper.warpgroup_mma(_decoded(w, scales[0].index(2 * stage + side), mma, TRANSPOSED), x, total)
         else:
@@ -130,6 +102,8 @@ def _multiply(
         _meet()
         # The adapter's tiles came with the last stage, which is held until they are used.
         mbarrier.arrive(empty.index(stage), pred=start + xs.shape[2] * len(adapter) // 2 < K)
+        if ROUNDED:
+            total += part * both
         stage, phase = advance(stage, phase, xs.shape[0])
 
     if len(adapter) > 0:

@@ -108,11 +108,7 @@ def produce(
                 if TRANSPOSED:
                     corner = [expert, start, piece * ws.shape[2]]
                 else:
-                    corner = [
-                        expert * weight.block_shape[0],
-                        piece * weight.block_shape[1],
-                        start // BLOCK_K * ws.shape[2],
-                    ]
+                    corner = [expert * weight.block_shape[0], piece * weight.block_shape[1], start]
                 _copy_box(weight, corner, full.index(stage), target.reshape(weight.block_shape))
             _copy(xs.index(stage), x_at + start, real[:, None])
             if scale is not None:

@@ -61,7 +61,7 @@ def matmul(
         width, bias, lora = depth, None, lora and lora.transposed()
     rows, activation = (x if pairs is None else pairs.order).shape[0], step.activation or NO_ACTIVATION
     out = x.new_empty(rows, width // 2 if step.activation and activation.gated else width)
-    rounded = round_to_fp8(x) if fp8_activations else None
+    rounded = round_to_fp8(x, chip, early=step.gather) if fp8_activations else None
     if tile.kernel == "split":
         return _split(x, rounded, weight, lora, bias, out, tile, chip, keep)
 

@@ -20,10 +20,16 @@ def special_tile(
         return None
     experts, high, long = projection.weight.data.shape
     width, plain = long if step.endswith("_grad") else high, projection.weight.format == "plain"
-    if step.endswith("_grad") or rows > (1024 if step.startswith("dense") else 20 * experts):
-        return _stream(128, 256, 128 if step.endswith("_a8") else 64, 6) if width % 256 == 0 else None
-    # While reading weights is the limit, narrow tiles share them out more evenly.
-    return _stream(64 if step.startswith("dense") else 32, 128, 64 if plain else 128, 7 if plain else 5)
+    if step.endswith("_grad") or rows > (1024 if step.startswith("dense") else 24 * experts):
+        tile = _stream(128, 128, 128, 6) if step.endswith("_a8") else _stream(128, 256, 64, 6)
+    elif plain:
+        tile = _stream(64 if step.startswith("dense") else 32, 128, 64, 7)
+    elif step in ("up", "down") and rows >= 256 and width % 256 == 0:
+        tile = _stream(32, 256, 128, 3)
+    else:
+        # With few tiles, narrow ones share the weights out more evenly.
+        tile = _stream(64 if step.startswith("dense") else 32, 128, 128, 5)
+    return None if width % tile.n else tile
 
 
 @cache

@@ -95,7 +95,7 @@ def _boxes(
     """The weights as [experts * parts, rows, columns] of `dtype`, cut into one consumer's share of a stage."""
     packing = dtype.itemsize // item
     high, long = shape[1] // parts, shape[2] // packing
-    box = [1, k, half // packing] if transposed else [parts, half // parts, k // packing]
+    box = [1, k, half // packing] if transposed else [parts, half // parts, k]
     sizes, layout = [shape[0] * parts, high, long], swizzled(box[2], 8 * dtype.itemsize, 3)
     return TensorDescriptor(_Address(address, dtype), sizes, [high * long, long, 1], box, layout)
 
@@ -108,16 +108,14 @@ def stream(
     data, rows, depth, half = weight.data, out.shape[0], x.shape[1], tile.n // 2
     experts, width = data.shape[0], data.shape[2 if transposed else 1]
     parts = width // out.shape[1]
-    dtype = data.dtype if weight.format == "plain" else torch.int16 if x_scales is None else torch.float8_e4m3fn
+    dtype = data.dtype if weight.format == "plain" else torch.int16 if transposed else torch.float8_e4m3fn
     boxes = _boxes(data.data_ptr(), dtype, data.shape, data.itemsize, parts, half, tile.k, transposed)
     rank = 0 if b is None else b.shape[1]
     block_r = rank and max(16, 1 << (rank - 1).bit_length())
     stages, slots = ring_stages(tile, depth, data.itemsize, x.itemsize, block_r, chip)
     most = (-(-rows // tile.m) if pairs is None else min(rows, rows // tile.m + experts)) * (width // tile.n)
     # A small tile leaves registers to the kernel that runs beside it.
-    registers, consumer, producer = (112, 128, 80) if tile.m * tile.n <= 32 * 128 else (168, 208, 88)
-    if x_scales is not None and tile.m * tile.n > 128 * 128:
-        consumer, producer = 232, 40
+    registers, consumer, producer = (112, 128, 80) if tile.m <= 32 else (168, 208, 88)
     launch(_stream, min(most, chip.processors))(
         boxes, x, x_scales, weight.scale, b, low, out, out if pre is None else pre, int(pre is not None),
         pairs.order if pairs and gather else None, pairs and pairs.offsets, pairs and pairs.taken, rows, experts,

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import CHIP, DEVICE, DTYPES, TOLERANCE, Layer, error, launcher, projection
 
+from trainer_ext.backends import ops
 from trainer_ext.kernels.codes import decode, encode, round_activations
 from trainer_ext.kernels.operands import Activation, Weight
 from trainer_ext.kernels.tiles import Shape, Tile
@@ -182,7 +183,7 @@ def test_fp8_activations_match_the_twin(tokens):
     from trainer_ext.kernels.codes_triton import round_to_fp8
 
     layer = Layer.random(tokens, experts=3, hidden=384, width=192, format="fp8", dtype=HALF)
-    codes, scales = round_to_fp8(layer.x)
+    codes, scales = round_to_fp8(layer.x, CHIP)
     rounded = codes.float() * scales.repeat_interleave(128, 1)
     assert error(rounded, round_activations(layer.x)) < 5e-3
     # A bf16 ulp in the hidden rows moves some of them to the next FP8 code.
@@ -223,6 +224,27 @@ def test_no_load_overwrites_a_tile_that_the_adapter_still_reads(format):
         wanted = x.float() @ (decode(side.weight, 0).T + side.lora.scale * side.lora.a[0].T @ side.lora.b[0])
         for _ in range(20):
             assert ((dense(x, side, run) - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < TOLERANCE[HALF]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["plain", "fp8"])
+def test_new_batch_sizes_compile_nothing(format, monkeypatch):
+    import triton
+
+    def step(tokens):
+        layer = Layer.random(tokens, 16, 8, 512, 256, (16, 16), torch.bfloat16, format)
+        side = projection(1, 512, 512, 16, torch.bfloat16, format)
+        for training in (False, True):
+            with torch.set_grad_enabled(training):
+                y = ops.experts(ops.dense(layer.x, side), layer.ids, layer.weights, layer.up, layer.down, Activation())
+        y.backward(torch.ones_like(y))
+
+    step(7)
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for tokens in (1, 16, 100, 129, 1000, 5001):
+        step(tokens)
+    assert compiled == []
 
 
 @pytest.mark.gpu

@@ -23,7 +23,7 @@ from tiny import (
 )  # fmt: skip
 
 import trainer_ext
-from trainer_ext import GRPOConfig, GRPOTrainer, load_model
+from trainer_ext import GRPOConfig, GRPOTrainer, grpo, load_model
 from trainer_ext.layers.experts import experts_modules
 from trainer_ext.update import head
 from trainer_ext.update.forward import score
@@ -86,6 +86,16 @@ def test_three_steps_equal_stock(tmp_path, options):
 def test_other_families_equal_stock(tmp_path, family):
     config = lora(target_modules=["o_proj"])
     torch.testing.assert_close(*train_both(tmp_path, lambda: tiny(family), config, max_steps=2), atol=1e-4, rtol=1e-3)
+
+
+def test_micro_batches_that_go_through_the_model_together_equal_stock(tmp_path, monkeypatch):
+    """bnpo and the balance loss both depend on which rows share a micro-batch."""
+    joined, together = [], grpo.score_together
+    monkeypatch.setattr(grpo, "score_together", lambda m, b, **k: joined.append(len(b)) or together(m, b, **k))
+    options = {"max_completion_length": 30, "gradient_accumulation_steps": 3, "router_aux_loss_coef": 0.5}
+    results = train_both(tmp_path, tiny, lora(), loss_type="bnpo", **options)
+    torch.testing.assert_close(*results, atol=2e-5, rtol=2e-4)
+    assert len(joined) == 3
 
 
 def test_the_reference_adapter_that_trl_adds(tmp_path):

@@ -1,6 +1,7 @@
 """TRL's GRPO trainer, with rollouts from our engine and an update on the same experts."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,14 @@ from .rollout.generation import checked_prompts, context_of, read_sampling, row_
 from .rollout.sampling import Row, Sampling
 from .training.base import TrainerBase, bound, default_output_dir
 from .training.checks import GRPO_CHOICES, check_arguments, check_columns, without_long_prompts
+from .training.joined import fit_together, score_together
 from .training.mismatch import log_mismatch
 from .training.regroup import regrouped
 from .training.rewards import guarded
 from .training.served import Served
 from .training.turns import Turns
 from .training.vllm_setup import check_for_vllm, colocate, connect
-from .update.forward import can_pack, score
+from .update.forward import Scored, can_pack, score
 
 ROUTES = "rollout_routes"
 ROLLOUTS_VERSION = 1
@@ -76,6 +78,13 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         # While TRL works on a batch: its rows' routes, and the log-probs to compare with if the policy is unchanged.
         self._routes: list[Tensor] | None = None
         self._sampled: Any = None
+        # Micro-batches that wait to go through the model with the next one, and then their ids and results.
+        self._waiting: list[Any] = []
+        self._scored: list[tuple[Tensor, Scored]] = []
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._waiting = []
+        return super().train(*args, **kwargs)
 
     def _without_long_prompts(self, dataset: Any, what: str) -> Any:
         if isinstance(dataset, dict):
@@ -192,6 +201,36 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
                 self._packs = can_pack(self.model)
         return self._packs
 
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        loss = partial(
+            super().compute_loss, model, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
+        )
+        if return_outputs or not self.model.training or self._step_started is None:
+            return loss(inputs)
+        self._waiting.append(inputs)
+        if self._waits_for_next():
+            return torch.zeros((), device=self.args.device, requires_grad=True)
+        batches, self._waiting = self._waiting, []
+        if len(batches) > 1:
+            with self.accelerator.autocast():
+                self._scored = score_together(
+                    model, batches, temperature=self.temperature, replay=self._replays, balance=self.aux_loss_enabled
+                )
+        try:
+            return sum(map(loss, batches))
+        finally:
+            self._scored = []
+
+    def _waits_for_next(self) -> bool:
+        """Without checkpointing, the activations of more tokens would take too much memory."""
+        at = (self._step + 1) % self.args.steps_per_generation
+        if self.accelerator.sync_gradients or not (at and self.args.activation_checkpointing and self._packed()):
+            return False
+        fits = fit_together([*self._waiting, self._buffered_inputs[at]], self.max_completion_length)
+        return bool(self.accelerator.gather(torch.tensor([int(fits)], device=self.args.device)).all())
+
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
         # TRL corrects for the rollout's log-probs only when it believes that they come from vLLM.
         self.use_vllm, self._routes = "sampling_per_token_logps" in inputs, inputs.get(ROUTES)
@@ -221,7 +260,9 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         )
         routes = None if model is self.ref_model or adapter_off else self._routes
         size, parts = batch_size or len(input_ids), []
-        for at in (slice(start, start + size) for start in range(0, len(input_ids), size)):
+        if self._scored and not adapter_off and model is not self.ref_model and self._scored[0][0].equal(input_ids):
+            parts.append(self._scored.pop(0)[1])
+        for at in () if parts else (slice(start, start + size) for start in range(0, len(input_ids), size)):
             with self.accelerator.autocast():
                 parts.append(score(
                     model, input_ids[at], attention_mask[at], logits_to_keep, pack=self._packed(),

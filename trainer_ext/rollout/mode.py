@@ -38,19 +38,21 @@ def rollout_mode(model: Any, copies: dict[str, Lora]) -> Iterator[None]:
     with ExitStack() as stack:
         for context in (torch.inference_mode(False), torch.no_grad(), torch.autocast(model.device.type, enabled=False)):
             stack.enter_context(context)
-        training = [module for module in model.modules() if module.training]
+        modules, own_dtype = dict(model.named_modules()), model.dtype
+        training = [module for module in modules.values() if module.training]
         stack.callback(lambda: [vars(module).update(training=True) for module in training])
-        model.eval()
+        for module in training:
+            vars(module)["training"] = False
         if isinstance(head := model.get_output_embeddings(), nn.Linear):
-            name = next(name for name, module in model.named_modules() if module is head)
+            name = next(name for name, module in modules.items() if module is head)
             stack.callback(model.set_submodule, name, head)
             model.set_submodule(name, Fp32Head(head))
-        for name, module in model.named_modules():
+        for name, module in modules.items():
             usable = isinstance(module, ParamWrapper) or (isinstance(module, LoraLinear) and module.fusable())
             if usable and (lora := module.factors()):
-                dtype = torch.float32 if lora.a.is_cpu else model.dtype
-                module.packed = copies[name] = _refreshed(copies.get(name), lora, dtype)
-                stack.callback(setattr, module, "packed", None)
+                dtype = torch.float32 if lora.a.is_cpu else own_dtype
+                vars(module)["packed"] = copies[name] = _refreshed(copies.get(name), lora, dtype)
+                stack.callback(vars(module).pop, "packed", None)
         yield
 
 
@@ -62,9 +64,10 @@ def _refreshed(copy: Lora | None, lora: Lora, dtype: torch.dtype) -> Lora:
 
 def fingerprint(model: nn.Module) -> list[Any]:
     """Everything that a captured graph has baked in: addresses, and which adapters apply at what scale."""
-    marks: list[Any] = [getattr(t, "codes", t).data_ptr() for t in (*model.parameters(), *model.buffers())]
+    marks: list[Any] = []
     for module in model.modules():
-        marks.append(type(module))
+        tensors = (*module._parameters.values(), *module._buffers.values())
+        marks += [type(module), *(getattr(t, "codes", t).data_ptr() for t in tensors if t is not None)]
         if packed := vars(module).get("packed"):
             marks.append((packed.a.data_ptr(), packed.b.data_ptr(), packed.a.shape, packed.scale))
         elif isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):

@@ -15,9 +15,13 @@ BY_COMPLETION_TOKEN = {
 BY_ROW = {"prompt_ids", "prompt_mask", "advantages", "rollout_routes"}
 
 
+def only_text(batch: Batch) -> bool:
+    return not set(batch) - BY_COMPLETION_TOKEN - BY_ROW - {"num_items_in_batch"}
+
+
 def regrouped(batches: list[Batch], steps: list[list[int]]) -> list[Batch]:
     """`steps[i]` lists the optimizer steps that use micro-batch i. No row changes its steps."""
-    if set(batches[0]) - BY_COMPLETION_TOKEN - BY_ROW - {"num_items_in_batch"}:
+    if not only_text(batches[0]):
         return batches
     runs = groupby(zip(steps, batches, strict=True), key=lambda pair: pair[0])
     return [batch for _, run in runs for batch in _by_prompt([batch for _, batch in run])]

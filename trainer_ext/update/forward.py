@@ -55,11 +55,16 @@ def can_pack(model: Any) -> bool:
 def score(
     model: Any, ids: Tensor, mask: Tensor, completion: int, *, pack: bool, temperature: float = 1.0,
     routes: list[Tensor] | None = None, replay: bool = True, balance: bool = False, greedy: bool = False,
+    sizes: list[int] | None = None,
 ) -> Scored:  # fmt: skip
-    """Score the last `completion` columns of `ids`. `routes` are each row's [tokens, layers, K] from the rollout."""
+    """Score the last `completion` columns of `ids`. `routes` are each row's [tokens, layers, K] from the rollout.
+
+    `sizes` cuts the rows into batches, each with a balance loss of its own.
+    """
     base, device = base_model(model), ids.device
     config = base.config.get_text_config()
-    tokens = (layout.packed if pack else layout.padded)(ids, mask, completion)
+    batches = torch.repeat_interleave(torch.tensor(sizes or [len(ids)]))
+    tokens = layout.packed(ids, mask, completion, batches.tolist()) if pack else layout.padded(ids, mask, completion)
     recorded = _by_token(routes, tokens, device) if routes else None
     outputs: list[Any] = []
     options = {"use_cache": False, "logits_to_keep": 1}
@@ -85,8 +90,10 @@ def score(
         for values in token_logprobs(hidden, head, targets, Scaling.of(config, temperature))
     )
     counts = tokens.counts.to(device, torch.float32)
-    balance_loss = _balance_loss(router_logits, config.num_experts_per_tok, counts) if balance else None
-    likeliest = None
+    balance_loss = likeliest = None
+    if balance:
+        by_batch = counts * (batches[tokens.rows] == batches.unique()[:, None]).to(device)
+        balance_loss = _balance_loss(router_logits, config.num_experts_per_tok, by_batch)[slice(None) if sizes else 0]
     if greedy:
         missed = places[most_likely(hidden, head).to(device) != targets] // completion
         likeliest = (missed.bincount(minlength=len(ids)) == 0).tolist()
@@ -111,15 +118,18 @@ def _by_token(routes: list[Tensor], tokens: layout.Tokens, device: torch.device)
 
 
 def _balance_loss(router_logits: tuple[Tensor, ...] | None, top_k: int, counts: Tensor) -> Tensor:
-    """The Switch Transformer loss, pooled over layers as in TRL. A shared token counts once for each of its rows."""
+    """The Switch Transformer loss, pooled over layers as in TRL. One for each row of `counts` [*, tokens].
+
+    A shared token counts once for each of its rows.
+    """
     if not router_logits:
-        return counts.new_zeros(())
+        return counts.new_zeros(len(counts))
     shares = torch.stack([each.to(counts.device).flatten(0, -2) for each in router_logits]).float().softmax(-1)
-    weights = counts[:, None] / (counts.sum() * len(shares))
+    weights = (counts / (counts.sum(1, keepdim=True) * len(shares)))[:, :, None]
     with torch.no_grad():
         chosen = torch.zeros_like(shares).scatter_(2, shares.topk(top_k, sorted=False).indices, 1.0)
-        load = (chosen.sum(0) * weights).sum(0)
-    return shares.shape[2] * (load * (shares.sum(0) * weights).sum(0)).sum()
+        load = (chosen.sum(0) * weights).sum(1)
+    return shares.shape[2] * (load * (shares.sum(0) * weights).sum(1)).sum(1)
 
 
 def _routing_figures(routing: Routing, recorded: Tensor | None, counts: Tensor) -> tuple[Tensor | None, Tensor | None]:

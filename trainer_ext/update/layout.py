@@ -37,19 +37,21 @@ def padded(ids: Tensor, mask: Tensor, completion: int) -> Tokens:
     return Tokens(inputs, rows, (real.cumsum(1) - 1).flatten(), real.flatten().long(), predictors)
 
 
-def packed(ids: Tensor, mask: Tensor, completion: int) -> Tokens:
+def packed(ids: Tensor, mask: Tensor, completion: int, batches: list[int] | None = None) -> Tokens:
     """Each distinct prompt once, then every completion, with no padding.
 
-    As in the rollout, a prompt's last token goes with each completion, whose first token it predicts.
+    As in the rollout, a prompt's last token goes with each completion, whose first token it predicts. Rows with
+    different numbers in `batches` share nothing.
     """
     host, real = ids.cpu(), mask.bool().cpu()
     rows = [row[keep] for row, keep in zip(host, real, strict=True)]
     cuts = (real[:, :-completion].sum(1) - 1).tolist()
-    heads = [tuple(row[:cut].tolist()) for row, cut in zip(rows, cuts, strict=True)]
-    shares = Counter(head for head in heads if head)
+    batches = batches or [0] * len(rows)
+    heads = [(batch, *row[:cut].tolist()) for batch, row, cut in zip(batches, rows, cuts, strict=True)]
+    shares = Counter(head for head in heads if len(head) > 1)
     numbers = {head: number for number, head in enumerate(shares)}
     # Row, first position, end and count of each segment.
-    spans = [(heads.index(head), 0, len(head), count) for head, count in shares.items()]
+    spans = [(heads.index(head), 0, len(head) - 1, count) for head, count in shares.items()]
     spans += [(index, cut, len(row), 1) for index, (row, cut) in enumerate(zip(rows, cuts, strict=True))]
     owners, starts, ends, counts = torch.tensor(spans).T
     lengths = ends - starts
