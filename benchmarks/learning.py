@@ -148,6 +148,7 @@ if __name__ == "__main__":
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--stacks", nargs="+", choices=STACKS, default=list(STACKS))
     parser.add_argument("--picture", type=Path, default=Path("docs/learning.png"))
     options = parser.parse_args()
     if options.action == "plot":
@@ -159,9 +160,10 @@ if __name__ == "__main__":
             pretrained(options.seed),
             {"device": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"},
         )
-        for name, (stack, extra) in STACKS.items():
+        for name in options.stacks:
+            stack, extra = STACKS[name]
             results[name] = grpo(start, stack, options.seed, options.steps, **extra)
             print(
                 name, "{before:.3f} to {after:.3f}".format(**results[name]), f"in {results[name]['seconds'][-1]:.1f} s"
             )
-        options.files[0].write_text(json.dumps(results))
+            options.files[0].write_text(json.dumps(results))

@@ -7,14 +7,15 @@ import torch
 from workload import BYTES_PER_WEIGHT, GROUP, PROMPT_LENGTH, ceilings, decode_bytes, lora, now, qwen3_30b
 
 from trainer_ext import load_model
+from trainer_ext.rollout.decoder import BUCKETS
 from trainer_ext.rollout.engine import roll_out
 from trainer_ext.rollout.sampling import Row, Sampling
 
 
-def timed(model, lengths: list[int]) -> float:
+def timed(model, lengths: list[int], prompt: int = PROMPT_LENGTH) -> float:
     """The engine learns a row's length as it would from a stop token: when the row gets there."""
     rng = random.Random(0)
-    prompts = [tuple(rng.choices(range(20000, 100000), k=PROMPT_LENGTH)) for _ in lengths[::GROUP]]
+    prompts = [tuple(rng.choices(range(20000, 100000), k=prompt)) for _ in lengths[::GROUP]]
     rows = [
         Row(prompts[index // GROUP], index, max(lengths), ended=lambda tokens, length=length: len(tokens) >= length)
         for index, length in enumerate(lengths)
@@ -48,8 +49,9 @@ if __name__ == "__main__":
     model = load_model(qwen3_30b(options.layers), lora(16), weight_format=options.weight_format)
     print(torch.cuda.get_device_name())
     torch.cuda.reset_peak_memory_stats()
+    for batch in BUCKETS:
+        timed(model, [1] * batch, 1)  # Captures its graph.
     for batch in (1, 8, 64, 256, 512):
-        timed(model, [2] * batch)
         report(f"batch {batch}, 128 tokens each", [128] * batch, timed(model, [128] * batch), bandwidth)
     lengths = random.Random(0).choices(range(32, 2049), k=512)
     report("512 rows of 32 to 2,048 tokens", lengths, timed(model, lengths), bandwidth)

@@ -92,7 +92,9 @@ def test_a_mode_trains_and_decodes_on_the_kernels_as_one_process_does(launches, 
         for facts in (ours.facts(job, rank) for rank in range(ranks)):
             said = f"{job}: {facts}, and alone: {expected}"
             assert (facts["ranks"], facts["backend"]) == (ranks, backend), said
-            assert facts["wrapper"].startswith("FSDP" if mode == "fsdp" else "DistributedDataParallel"), said
+            # accelerate leaves a single process out of DDP.
+            wrapper = "FSDP" if mode == "fsdp" else "DistributedDataParallel" if ranks > 1 else "Peft"
+            assert facts["wrapper"].startswith(wrapper), said
             assert facts["grad_norm"] == pytest.approx(expected["grad_norm"], rel=error), said
             assert min(facts["grad_norm"]) > 0.01 and max([facts["generate_gap"], *facts["mismatch"]]) < gap, said
             if mode == "fsdp":
