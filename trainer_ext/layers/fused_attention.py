@@ -1,4 +1,4 @@
-"""A forward with fewer kernels for the common attention block, where rows lie end to end or SDPA keeps no cache."""
+"""A forward with fewer kernels for the common attention block, where rows lie end to end or train under SDPA."""
 
 from functools import partial
 from typing import Any
@@ -17,7 +17,9 @@ BLOCKS = {"Qwen3MoeAttention", "GraniteMoeAttention", "MixtralAttention", "Llama
 def _forward(block: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
     pair = [block.q_norm, block.k_norm] if "q_norm" in block._modules else []
     cached = options.get("cache") is not None or options.get("past_key_values") is not None
-    padded = block.config._attn_implementation == "sdpa" and not cached and ops.uses_triton(hidden_states.device)
+    # Outside training, logits must not change in their last bits with `use_cache`.
+    padded = block.training and not cached and block.config._attn_implementation == "sdpa"
+    padded = padded and ops.uses_triton(hidden_states.device)
     own_norms = all(type(norm) is RMSNorm and not norm.weight.requires_grad for norm in pair)
     if args or not ("attend" in options or padded) or not own_norms:
         return type(block).forward(block, hidden_states, *args, **options)
