@@ -77,6 +77,8 @@ TRAINERS = {
     "mxfp4": lambda job: sft(job, "mxfp4"),
     "object": lambda job: sft(job, pair()[1], weight_format="fp8"),
     "grpo": lambda job: grpo(job, "qwen3_moe", beta=0.1, num_iterations=2, max_steps=3),
+    # With that much padding, both micro-batches go through the model together.
+    "joined": lambda job: grpo(job, "qwen3_moe", gradient_accumulation_steps=2, pad_to_multiple_of=128, max_steps=1),
     "buckets": lambda job: grpo(job, tiny("deepseek_v3")),
     "recurrent": lambda job: grpo(job, tiny("qwen3_next")),
     "tools": tools,

@@ -19,7 +19,7 @@ from tiny import DEVICE, exchanges, lora, saved, settings, tiny, tokenizer
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.inputs.settings import SHIPPED
 
-EQUAL = ["sft", "fp8", "nvfp4", "stacked", "mxfp4", "object", "grpo", "buckets", "recurrent", "idle"]
+EQUAL = ["sft", "fp8", "nvfp4", "stacked", "mxfp4", "object", "grpo", "joined", "buckets", "recurrent", "idle"]
 
 
 def launch(ranks, size, *jobs):

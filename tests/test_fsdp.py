@@ -17,7 +17,7 @@ from trainer_ext.cli import main
 from trainer_ext.inputs.settings import SHIPPED
 
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
-FROM_FILES = ["fp8", "nvfp4", "mxfp4", "grpo", "fp8_grpo"]
+FROM_FILES = ["fp8", "nvfp4", "mxfp4", "grpo", "joined", "fp8_grpo"]
 EQUAL = [*FROM_FILES, "object", "latent", "recurrent", "capped", "router", "mixed", "server", "colocated"]
 
 

@@ -21,7 +21,7 @@ def test_two_ranks_train_as_one_process_does_and_resume_after_a_kill(tmp_path):
     def changes(job, rank=0, ranks=2):
         return torch.load(tmp_path / f"{job}_{rank}_of_{ranks}.pt")
 
-    jobs = "sft", "fp8", "grpo", "disjoint"
+    jobs = "sft", "fp8", "grpo", "joined", "disjoint"
     assert run([], *jobs) == 0
     # One rank gets SIGTERM, and both save. They resume from that, and then it is killed.
     assert run(TWO_RANKS, *jobs, "stopped", "killed") != 0
@@ -31,7 +31,7 @@ def test_two_ranks_train_as_one_process_does_and_resume_after_a_kill(tmp_path):
 
     for job in jobs:
         torch.testing.assert_close(changes(job), changes(job, rank=1), atol=0, rtol=0)
-    for job in jobs[:3]:
+    for job in jobs[:4]:
         torch.testing.assert_close(changes(job), changes(job, ranks=1), atol=2e-6, rtol=1e-3)
         assert all(change.abs().max() > 1e-4 for change in changes(job).values())
     torch.testing.assert_close(changes("resumed"), changes("grpo"), atol=1e-7, rtol=0)

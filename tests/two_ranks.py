@@ -50,6 +50,7 @@ JOBS = {
     "sft": lambda: sft(tiny(), exchanges(24)),
     "fp8": lambda: sft(tiny(), exchanges(24), weight_format="fp8"),
     "grpo": grpo,
+    "joined": lambda: grpo(gradient_accumulation_steps=2, pad_to_multiple_of=128, max_steps=1),
     "disjoint": disjoint,
     "stopped": lambda: grpo(*[Signal("on_step_begin", 0, signal.SIGTERM)] * RANK),
     "killed": lambda: grpo(*[Kill()] * RANK),
@@ -59,11 +60,15 @@ JOBS = {
 for job in sys.argv[2:]:
     trainer = JOBS[job]()
     assert trainer.args.world_size == RANKS
-    before = adapter_weights(trainer.model)
+    before, forwards = adapter_weights(trainer.model), []
+    trainer.model.get_input_embeddings().register_forward_hook(
+        lambda *_, seen=forwards: seen.append(torch.is_grad_enabled())
+    )
     try:
         trainer.train(resume_from_checkpoint=job in ("killed", "resumed"))
     except SystemExit:
         assert job == "stopped"
+    assert job != "joined" or sum(forwards) == 1
     changes = {name: value - before[name] for name, value in adapter_weights(trainer.model).items()}
     torch.save(changes, f"{FOLDER}/{job}_{RANK}_of_{RANKS}.pt")
 wrapper = weakref.ref(trainer.model_wrapped)
