@@ -1,7 +1,8 @@
 """What the expert op is given. Shapes: E experts, R rank."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +51,14 @@ class Weight:
     def shape(self) -> tuple[int, int, int]:
         experts, rows, columns = self.data.shape
         return experts, rows, columns * (2 if self.format.endswith("fp4") else 1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The codes and whichever scales the format has, by field."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Weight":
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors().items()}
+        return replace(self, **changed)
 
 
 class Projection(NamedTuple):

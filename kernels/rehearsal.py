@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def _without_data(operand: Any, tokens: int) -> Any:
         return like.requires_grad_(operand.requires_grad)
     if isinstance(operand, Projection):
         weight, lora, bias = operand
-        weight = replace(weight, **{name: _stand_in(getattr(weight, name)) for name in ("data", "scale", "part_scale")})
+        weight = weight.map(_stand_in)
         return Projection(weight, lora and Lora(_stand_in(lora.a), _stand_in(lora.b), lora.scale), _stand_in(bias))
     return operand
 

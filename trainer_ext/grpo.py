@@ -21,14 +21,13 @@ from .training.base import TrainerBase, bound, default_output_dir
 from .training.checks import GRPO_CHOICES, check_arguments, check_columns, without_long_prompts
 from .training.joined import fit_together, score_together
 from .training.mismatch import log_mismatch
-from .training.regroup import regrouped
+from .training.regroup import ROUTES, regrouped
 from .training.rewards import guarded
 from .training.served import Served
 from .training.turns import Turns
 from .training.vllm_setup import check_for_vllm, colocate, connect
 from .update.forward import Scored, can_pack, score
 
-ROUTES = "rollout_routes"
 ROLLOUTS_VERSION = 1
 
 
@@ -258,22 +257,24 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
         adapter_off = (
             getattr(self.model, "_adapters_disabled", False) or getattr(self.model, "active_adapter", 0) == "ref"
         )
-        routes = None if model is self.ref_model or adapter_off else self._routes
+        is_policy = not (model is self.ref_model or adapter_off)
+        routes = self._routes if is_policy else None
         size, parts = batch_size or len(input_ids), []
-        if self._scored and not adapter_off and model is not self.ref_model and self._scored[0][0].equal(input_ids):
+        if is_policy and self._scored and self._scored[0][0].equal(input_ids):
             parts.append(self._scored.pop(0)[1])
-        for at in () if parts else (slice(start, start + size) for start in range(0, len(input_ids), size)):
-            with self.accelerator.autocast():
-                parts.append(score(
-                    model, input_ids[at], attention_mask[at], logits_to_keep, pack=self._packed(),
-                    temperature=self.temperature, routes=routes and routes[at], replay=self._replays,
-                    balance=compute_aux_loss,
-                ))  # fmt: skip
+        else:
+            for at in (slice(start, start + size) for start in range(0, len(input_ids), size)):
+                with self.accelerator.autocast():
+                    parts.append(score(
+                        model, input_ids[at], attention_mask[at], logits_to_keep, pack=self._packed(),
+                        temperature=self.temperature, routes=routes and routes[at], replay=self._replays,
+                        balance=compute_aux_loss,
+                    ))  # fmt: skip
         logprobs = torch.cat([part.logprobs for part in parts])
         # The policy is still the sampled one in the loss, unless TRL has scored the batch beforehand.
         if isinstance(self._sampled, dict):
             log_mismatch(self, self._sampled, logprobs.detach())
-        if self._sampled is not None and not (model is self.ref_model or adapter_off):
+        if self._sampled is not None and is_policy:
             metrics = self._metrics["train" if self.model.training else "eval"]
             for name, figure in (("mismatch/routing_flips", "flips"), ("experts/max_load_over_mean", "load")):
                 if getattr(parts[0], figure) is not None:

@@ -11,7 +11,7 @@ from ..kernels import draw as draw_twin
 from ..kernels import experts_torch, packed, pages, rotary
 from ..kernels.operands import Activation, Projection, Weight
 from ..kernels.tables import load_tiles
-from ..kernels.tiles import Shape, Tiles
+from ..kernels.tiles import Chip, Shape, Tiles
 from ..messages import say_once
 from .capabilities import capability, chip, choose_backend
 from .device import detect, user_tables
@@ -31,6 +31,11 @@ def uses_triton(device: torch.device) -> bool:
     return choice.backend == "triton"
 
 
+@cache
+def _chip(device: torch.device) -> Chip:
+    return chip(detect(device))
+
+
 def table_format(weight_format: str, dtype: torch.dtype) -> str:
     if weight_format in ("plain", "bf16"):
         return "fp32" if dtype == torch.float32 else "bf16"
@@ -46,7 +51,7 @@ def _launcher(x: Tensor, weight: Weight, experts: int, width: int, depth: int, f
 
 @cache
 def _tiles(shape: Shape, device: torch.device, itemsize: int) -> Tiles:
-    return load_tiles(shape, chip(detect(device)), itemsize, user_tables())
+    return load_tiles(shape, _chip(device), itemsize, user_tables())
 
 
 def _rehearsed(op: Callable[..., Tensor], side: Projection, x: Tensor, *rest: Any) -> Tensor:
@@ -95,7 +100,7 @@ def paged_attention(device: torch.device) -> Callable[..., Tensor]:
         return pages.paged_attention
     from ..kernels import pages_triton
 
-    return partial(pages_triton.paged_attention, chip=chip(detect(device)))
+    return partial(pages_triton.paged_attention, chip=_chip(device))
 
 
 def draw(scores: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
@@ -113,7 +118,7 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: rotary.N
     from ..kernels import rotary_triton
 
     with torch.accelerator.device_index(query.device.index):
-        return rotary_triton.rotate(query, key, cos, sin, norms, chip(detect(query.device)))
+        return rotary_triton.rotate(query, key, cos, sin, norms, _chip(query.device))
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -122,7 +127,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     from ..kernels import norm_triton
 
     with torch.accelerator.device_index(x.device.index):
-        return norm_triton.rms_norm(x, weight, epsilon, chip(detect(x.device)))
+        return norm_triton.rms_norm(x, weight, epsilon, _chip(x.device))
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

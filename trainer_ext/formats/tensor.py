@@ -1,6 +1,5 @@
 """A quantised weight that looks, to transformers and PEFT, like the float parameter it stands for."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,10 +55,9 @@ class QuantisedTensor(Tensor):
         if func in (aten.detach.default, aten.alias.default, aten.clone.default, aten._to_copy.default):
             source, options = args[0], kwargs or {}
             device, copy = options.get("device") or source.device, func is aten.clone.default
-            held = {name: getattr(source.stored, name) for name in ("data", "scale", "part_scale")}
-            moved = {name: tensor.to(device, copy=copy) for name, tensor in held.items() if tensor is not None}
+            moved = source.stored.map(lambda tensor: tensor.to(device, copy=copy))
             dtype = options.get("dtype") or source.dtype
-            return cls(replace(source.stored, **moved), source.shape, dtype, source.fp8_activations)
+            return cls(moved, source.shape, dtype, source.fp8_activations)
         raise InputError(
             f"Quantised weights are frozen and only our kernels read them, so {func} is refused. An adapter cannot be"
             " merged into them, since rounding would erase it: load it on the bf16 checkpoint and merge there."

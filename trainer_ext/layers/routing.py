@@ -33,6 +33,12 @@ class Routing:
     experts: int = 0
     open_modes: list[TorchFunctionMode] = field(default_factory=list)
 
+    def forced_at(self, layer: int) -> Tensor | None:
+        return None if self.forced is None else self.forced[:, layer]
+
+    def record(self, layer: int, chosen: Tensor, preferred: Tensor, experts: int) -> None:
+        self.chosen[layer], self.preferred[layer], self.experts = chosen, preferred, max(self.experts, experts)
+
 
 def stacked(by_layer: dict[int, Tensor]) -> Tensor:
     """[tokens, layers, K]"""
@@ -92,9 +98,9 @@ class _AnswerTopK(TorchFunctionMode):
         else:
             values, own = func(scores.detach(), *args[1:], **kwargs)
         if layer not in routing.chosen:
-            forced = None if routing.forced is None else routing.forced[:, layer]
-            routing.preferred[layer], routing.experts = own, max(routing.experts, scores.shape[1])
-            routing.chosen[layer] = own if forced is None else torch.where(forced == FREE, own, forced)
+            forced = routing.forced_at(layer)
+            chosen = own if forced is None else torch.where(forced == FREE, own, forced)
+            routing.record(layer, chosen, own, scores.shape[1])
         ids = routing.chosen[layer]
         if ids is not own or scores.requires_grad:
             values = scores.gather(1, ids)

@@ -14,7 +14,6 @@ from ..formats.tensor import QuantisedTensor
 from ..messages import InputError
 
 CODES = "quantised_codes"
-FIELDS = ("data", "scale", "part_scale")
 ALIGNMENT = 256
 
 
@@ -33,17 +32,16 @@ class Codes:
         size = 0
         for weight in weights:
             self.places[weight] = {}
-            for name in FIELDS:
-                if (held := getattr(weight.stored, name)) is not None:
-                    self.places[weight][name] = slice(size, size + held.nbytes), held.dtype, held.shape
-                    size += -(-held.nbytes // ALIGNMENT) * ALIGNMENT
+            for name, held in weight.stored.tensors().items():
+                self.places[weight][name] = slice(size, size + held.nbytes), held.dtype, held.shape
+                size += -(-held.nbytes // ALIGNMENT) * ALIGNMENT
         if not weights:
             return
         joined = torch.zeros(size, dtype=torch.uint8, device=weights[0].device)
         for weight, places in self.places.items():
             for name, (at, dtype, shape) in places.items():
                 joined[at].view(dtype).view(shape).copy_(getattr(weight.stored, name))
-            weight.hold(replace(weight.stored, **dict.fromkeys(places, joined.new_empty(0))))  # type: ignore[arg-type]
+            weight.hold(weight.stored.map(lambda _: joined.new_empty(0)))
         # torch 2.11 shards floats only. fp32 is the one type that no copy converts, so every bit arrives.
         layer.register_parameter(CODES, nn.Parameter(joined.view(torch.float32), requires_grad=False))
 

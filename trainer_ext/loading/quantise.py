@@ -90,8 +90,7 @@ def slots_to_round(model: nn.Module, format: str) -> dict[str, Slot]:
 
 
 def some_of(weight: Weight, own: slice) -> Weight:
-    held = {name: getattr(weight, name) for name in ("data", "scale", "part_scale")}
-    return replace(weight, **{name: tensor[own] for name, tensor in held.items() if tensor is not None})
+    return weight.map(lambda tensor: tensor[own])
 
 
 def joined(weights: Iterable[Weight], count: int, device: torch.device) -> Weight:
@@ -99,11 +98,10 @@ def joined(weights: Iterable[Weight], count: int, device: torch.device) -> Weigh
     stacks: dict = {}
     start = 0
     for weight in weights:
-        for name in ("data", "scale", "part_scale"):
-            if (piece := getattr(weight, name)) is not None:
-                if name not in stacks:
-                    stacks[name] = torch.empty(count, *piece.shape[1:], dtype=piece.dtype, device=device)
-                stacks[name][start : start + len(piece)] = piece
+        for name, piece in weight.tensors().items():
+            if name not in stacks:
+                stacks[name] = torch.empty(count, *piece.shape[1:], dtype=piece.dtype, device=device)
+            stacks[name][start : start + len(piece)] = piece
         start += len(weight.data)
     return replace(weight, **stacks)
 

@@ -49,6 +49,7 @@ def prefill(model: Any, layout: Layout, pool: Pool, prompts: list[Prompt]) -> No
         table = page_table(pages, len(chunk), -(-max(map(len, pages)) // 16) * 16).to(device)
         lengths = as_int32([end for _, _, end in chunk])
         shared = as_int32([prompt.shared for prompt, _, _ in chunk])
+        # A `most_new` of 1 would select the kernel for decoding.
         rows = PagedRows(table, shared, lengths, as_int32([0, *accumulate(sizes)]), max(2, *sizes))
         tokens = torch.tensor([token for prompt, start, end in chunk for token in prompt.tokens[start:end]])
         positions = torch.cat([torch.arange(start, end) for _, start, end in chunk])

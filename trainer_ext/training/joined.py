@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..update.forward import Scored, score
-from .regroup import Batch, only_text
+from .regroup import ROUTES, Batch, only_text
 
 MOST_TOKENS = 12288  # Beyond this the GPU is the limit.
 
@@ -41,7 +41,7 @@ def score_together(model: Any, batches: list[Batch], **options: Any) -> list[tup
         torch.cat([pad(each, (0, max(widths) - width)) for each, width in zip(pieces, widths, strict=True)])
         for pieces in (ids, masks)
     ]
-    routes = [row for batch in batches for row in batch.get("rollout_routes", ())]
+    routes = [row for batch in batches for row in batch.get(ROUTES, ())]
     whole = score(model, joined[0], joined[1], max(widths), pack=True, routes=routes, sizes=sizes, **options)
     return [
         (ids[index], replace(

@@ -12,7 +12,8 @@ BY_COMPLETION_TOKEN = {
     "completion_ids", "completion_mask", "old_per_token_logps", "sampling_per_token_logps", "ref_per_token_logps",
     "tool_mask",
 }  # fmt: skip
-BY_ROW = {"prompt_ids", "prompt_mask", "advantages", "rollout_routes"}
+ROUTES = "rollout_routes"
+BY_ROW = {"prompt_ids", "prompt_mask", "advantages", ROUTES}
 
 
 def only_text(batch: Batch) -> bool:
