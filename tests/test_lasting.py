@@ -9,11 +9,19 @@ import pytest
 import torch
 from test_grpo import build
 from tiny import adapter_weights, even_share, exchanges, logged, lora, prompts, settings, tiny, tokenizer
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
 
 from trainer_ext import SFTConfig, SFTTrainer
 
 RUN = {"max_steps": 7, "num_iterations": 2, "steps_per_generation": 2, "per_device_train_batch_size": 6}
+
+
+@pytest.fixture(autouse=True)
+def interrupts():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +71,17 @@ def test_a_stop_does_not_write_a_whole_checkpoint_again(tmp_path, unbroken):
         trainer.train()
     assert len(saves) == 1
     assert_resumes(tmp_path, unbroken)
+
+
+def test_a_checkpoint_is_marked_whole_after_all_its_other_files(tmp_path, monkeypatch):
+    folder, mark, before = tmp_path / "checkpoint-1", TrainerState.save_to_json, {}
+
+    def files():
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "trainer_state.json"}
+
+    monkeypatch.setattr(TrainerState, "save_to_json", lambda *args: before.update(files()) or mark(*args))
+    build(tmp_path, max_steps=1, save_strategy="steps", save_steps=1, use_adaptive_entropy=True).train()
+    assert before == files() and "entropy_ctrl_state.json" in before
 
 
 def test_a_checkpoint_cut_short_is_passed_over(tmp_path, unbroken):

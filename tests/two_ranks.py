@@ -5,15 +5,19 @@ import signal
 import sys
 import time
 import weakref
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
 import torch
 from datasets import Dataset
 from test_lasting import Signal
 from tiny import adapter_weights, even_share, exchanges, lora, prompts, settings, tiny, tokenizer
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trainer_ext.training.lasting import is_whole
 
 FOLDER, RANK, RANKS = sys.argv[1], int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 COMMON = settings(
@@ -46,6 +50,38 @@ class Kill(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@contextmanager
+def stopped_on_a_slow_disk():
+    """The second process is late with its files, and then the first with the one that marks the checkpoint whole."""
+    folder, save, mark = Path(FOLDER, "checkpoint-1"), torch.save, TrainerState.save_to_json
+
+    def late_save(*args):
+        time.sleep(0.5 * RANK)
+        save(*args)
+
+    def late_mark(*args):
+        assert {"rng_state_1.pth", "rollouts_1_of_2.pt"} <= set(os.listdir(folder)), "marked whole too early"
+        time.sleep(1)
+        mark(*args)
+
+    with patch("torch.save", late_save), patch.object(TrainerState, "save_to_json", late_mark):
+        with pytest.raises(SystemExit):
+            yield
+        assert is_whole(folder), f"rank {RANK} left before the checkpoint was whole"
+
+
+def refusals():
+    """As on nodes that share no disk. One of them has no checkpoint, and then another one."""
+    own = Path(FOLDER, f"node_{RANK}")
+    trainer = grpo(output_dir=str(own))
+    for step, cause in ((2, "There is no whole checkpoint"), (1, "different checkpoints: checkpoint-1, checkpoint-2")):
+        if step == 2 - RANK:
+            (own / f"checkpoint-{step}").mkdir(parents=True)
+            (own / f"checkpoint-{step}/trainer_state.json").write_text("{}")
+        with pytest.raises(ValueError, match=f"{cause}.*same disk"):
+            trainer.train(resume_from_checkpoint=True)
+
+
 JOBS = {
     "sft": lambda: sft(tiny(), exchanges(24)),
     "fp8": lambda: sft(tiny(), exchanges(24), weight_format="fp8"),
@@ -58,16 +94,17 @@ JOBS = {
 }
 
 for job in sys.argv[2:]:
+    if job == "refusals":
+        refusals()
+        continue
     trainer = JOBS[job]()
     assert trainer.args.world_size == RANKS
     before, forwards = adapter_weights(trainer.model), []
     trainer.model.get_input_embeddings().register_forward_hook(
         lambda *_, seen=forwards: seen.append(torch.is_grad_enabled())
     )
-    try:
+    with stopped_on_a_slow_disk() if job == "stopped" else nullcontext():
         trainer.train(resume_from_checkpoint=job in ("killed", "resumed"))
-    except SystemExit:
-        assert job == "stopped"
     assert job != "joined" or sum(forwards) == 1
     changes = {name: value - before[name] for name, value in adapter_weights(trainer.model).items()}
     torch.save(changes, f"{FOLDER}/{job}_{RANK}_of_{RANKS}.pt")

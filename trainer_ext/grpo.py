@@ -1,5 +1,6 @@
 """TRL's GRPO trainer, with rollouts from our engine and an update on the same experts."""
 
+import json
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -303,12 +304,14 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
 
     def _save_own_state(self, folder: Path) -> None:
         """Rollouts that later steps will still use. Generated again, they would come from a newer policy."""
-        if not self.args.save_only_model:
-            period = self.args.steps_per_generation * self.num_iterations
-            batches = self._buffered_inputs if self._step % period else []
-            folder.mkdir(parents=True, exist_ok=True)
-            state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "period": period, "batches": batches}
-            torch.save(state, self._rollouts_file(folder))
+        period = self.args.steps_per_generation * self.num_iterations
+        batches = self._buffered_inputs if self._step % period else []
+        state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "period": period, "batches": batches}
+        torch.save(state, self._rollouts_file(folder))
+        if self.use_adaptive_entropy and self.args.should_save:
+            # TRL writes this only after the checkpoint is marked whole, and the older ones are deleted.
+            control = {"entropy_coef": self.entropy_coef, "last_world_entropy": self._last_world_entropy}
+            (folder / "entropy_ctrl_state.json").write_text(json.dumps(control), encoding="utf-8")
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)

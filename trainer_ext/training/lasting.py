@@ -31,9 +31,11 @@ def is_whole(checkpoint: Path) -> bool:
     return True
 
 
-def last_whole_checkpoint(folder: Path) -> Path | None:
-    numbered = [path for path in folder.glob("checkpoint-*") if path.name.partition("-")[2].isdigit()]
-    return next(filter(is_whole, sorted(numbered, key=lambda path: -int(path.name.partition("-")[2]))), None)
+def last_whole_checkpoint(folder: Path) -> tuple[int, Path | None]:
+    """Its step and path, or -1 and None."""
+    named = [(path.name.partition("-")[2], path) for path in folder.glob("checkpoint-*")]
+    numbered = sorted(((int(number), path) for number, path in named if number.isdecimal()), reverse=True)
+    return next(((step, path) for step, path in numbered if is_whole(path)), (-1, None))
 
 
 def _as_exception(number: int) -> BaseException:
@@ -73,13 +75,27 @@ class Lasting(Trainer):
             raise
 
     def _checkpoint_to_resume(self, wanted: Any) -> str | None:
+        """Every process takes the same one, or all of them refuse."""
+        if not wanted:
+            return None
         if wanted is True:
-            wanted = last_whole_checkpoint(Path(self.args.output_dir))
-            if wanted is None:
-                raise InputError(f"There is no whole checkpoint in {self.args.output_dir} to resume from.")
-        elif wanted and not is_whole(Path(wanted)):
-            raise InputError(f"{wanted} is not a whole checkpoint: its {STATE} is missing or cut short.")
-        return str(wanted) if wanted else None
+            folder = Path(self.args.output_dir)
+            step, wanted = last_whole_checkpoint(folder)
+            found = self._seen_by_all(step)
+            missing = min(found) < 0 and f"There is no whole checkpoint in {folder} to resume from."
+        else:
+            found = self._seen_by_all(is_whole(Path(wanted)))
+            missing = 0 in found and f"{wanted} is not a whole checkpoint: its {STATE} is missing or cut short."
+        if len(found) > 1:
+            names = ", ".join(f"checkpoint-{step}" for step in sorted(found))
+            cause = missing or f"The processes would resume from different checkpoints: {names}."
+            raise InputError(f"{cause} The processes do not see the same files, and all must read the same disk.")
+        if missing:
+            raise InputError(missing)
+        return str(wanted)
+
+    def _seen_by_all(self, value: int) -> set[int]:
+        return set(self.accelerator.gather(torch.tensor([int(value)], device=self.args.device)).tolist())
 
     @contextmanager
     def _stops_as_exceptions(self) -> Iterator[None]:
@@ -115,11 +131,9 @@ class Lasting(Trainer):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._after_step = self._passing_state()
         self._release_stops()
-        if self.args.world_size > 1:
-            signals = self.accelerator.gather(torch.tensor([self._signal], device=self.args.device))
-            if number := int(signals.max()):
-                self._signal = number
-                raise _as_exception(number)
+        if self.args.world_size > 1 and (number := max(self._seen_by_all(self._signal))):
+            self._signal = number
+            raise _as_exception(number)
         super()._maybe_log_save_evaluate(*args, **kwargs)
         self._after_step = self._passing_state()
 
@@ -129,14 +143,21 @@ class Lasting(Trainer):
         if self.args.should_save:
             # A checkpoint that is being written again is not whole.
             (folder / STATE).unlink(missing_ok=True)
-        self._save_own_state(folder)
         self.accelerator.wait_for_everyone()
         super()._save_checkpoint(*args, **kwargs)
+        # Once one process has left, the launcher kills the others, even the one that is still writing.
+        self.accelerator.wait_for_everyone()
         self._saved_step = self.state.global_step
         self._release_stops()
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The last step before `STATE` is written, unless only the model is saved."""
+        super()._save_rng_state(output_dir)
+        self._save_own_state(Path(output_dir))
+        self.accelerator.wait_for_everyone()
+
     def _save_own_state(self, folder: Path) -> None:
-        """For what a trainer needs besides transformers' files."""
+        """For what a trainer needs to resume, besides transformers' files."""
 
     def _passing_state(self) -> dict[str, Any]:
         """What a step changes before it reaches the optimizer."""
