@@ -44,6 +44,8 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), Device("rocm", "AMD Instinct MI300X")),
 }
 EXPERTS, TOP_K, HIDDEN, WIDTH, RANK = 128, 8, 2048, 768, 32
+LARGE = {"%x", "%x_codes", "%out", "%pre", "%grad", "%grad_pre", "%wide", "%rows"}
+WIDTHS = {"%K", "%N", "%width"}
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -108,26 +110,27 @@ def launch_rollout(found):
     draw_triton.draw(empty(8, 151936, dtype=torch.float32), empty(8, dtype=torch.int64), empty(8, dtype=torch.int32))
 
 
-def narrow_products(ttir):
+def narrow_products(ir):
     """The tensors with a row for each token or pair, into which a row times a width is computed in 32 bits."""
-    ops = {
-        name: (op, re.findall(r"%[\w#]+", rest), "i32" in rest)
-        for name, op, rest in re.findall(r"(%\w+) = ([\w.]+) (.*) loc\(", ttir)
-    }
-
-    def root(value):
-        op, operands, _ = ops.get(value, ("", (), False))
-        return root(operands[0]) if op in ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.addptr") else value
-
-    def narrow(value):
-        op, operands, small = ops.get(root(value), ("", (), False))
-        if op == "arith.muli" and small and {"%K", "%N", "%width"} & set(map(root, operands)):
-            return True
-        return op in ("arith.addi", "arith.muli", "arith.extsi") and any(map(narrow, operands))
-
-    large = {"%x", "%x_codes", "%out", "%pre", "%grad", "%grad_pre", "%wide", "%rows"}
-    sums = [operands for op, operands, _ in ops.values() if op == "tt.addptr" and root(operands[0]) in large]
-    return sorted({root(pointer) for pointer, offset in sums if narrow(offset)}) if sums else None
+    # Regions reuse names, so the lines are read in order. Of a value we keep its source, and if it is such a product.
+    values, captured, offsets = {}, [], []
+    for line in ir.splitlines():
+        line = re.sub(r" loc\(.*?\)", "", line).strip()
+        names = re.findall(r"%[\w#.]+", line)
+        operands = [values.get(name, (name, False)) for name in names]
+        if "ttg.warp_specialize" in line:
+            captured = operands
+        elif re.match(r"partition\d", line):
+            values |= dict(zip(names, captured, strict=True))
+        elif found := re.match(r"%\w+ = ([\w.]+) ", line):
+            op, sources, narrow = found[1], [each[0] for each in operands[1:]], any(each[1] for each in operands[1:])
+            if op == "tt.addptr" and sources[0] in LARGE:
+                offsets.append((sources[0], narrow))
+            narrow |= op == "arith.muli" and "i32" in line and bool(WIDTHS.intersection(sources))
+            same = op in ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.addptr", "ttg.convert_layout")
+            carried = same or op in ("arith.addi", "arith.muli", "arith.extsi")
+            values[names[0]] = sources[0] if same or op == "arith.divsi" else None, narrow and carried
+    return sorted({name for name, narrow in offsets if narrow}) if offsets else None
 
 
 def describe(kernel, options):

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[1]
 LIMITS = {"8.0": 166_912, "8.9": 101_376, "9.0": 232_448, "10.0": 232_448, "12.0": 101_376, "gfx942": 65_536}
 # These index [tokens * top-k, width], which passes 2**31 on a long prompt.
-WIDE = {"_matmul", "_lora_grad", "_activation_grad", "_sum_pairs"}
+WIDE = {"_matmul", "_lora_grad", "_activation_grad", "_sum_pairs", "_stream"}
 
 
 def launched_kernels():
@@ -31,6 +31,6 @@ def test_every_kernel_compiles_and_fits(target):
     kernels = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     never_here = {"_round_to_fp8"} if target in ("8.0", "gfx942") else set()
     never_here |= set() if target == "9.0" else {"_stream"}
-    assert {kernel["name"] for kernel in kernels} == launched_kernels() - never_here >= WIDE
+    assert {kernel["name"] for kernel in kernels} == launched_kernels() - never_here >= WIDE - never_here
     assert [kernel for kernel in kernels if kernel["shared"] > LIMITS[target]] == []
     assert [kernel for kernel in kernels if kernel["name"] in WIDE and kernel["narrow_products"] != []] == []
