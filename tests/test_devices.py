@@ -145,6 +145,9 @@ def test_doctor_estimates_memory_from_a_config(tmp_path, doctor, capsys):
     assert bf16["weights_gib"] == pytest.approx(30.53e9 * 2 / 2**30, abs=0.02)
     assert fp8["weights_gib"] == pytest.approx(29.0, abs=0.1)
     assert fp8["kv_cache_gib"] == 64 * 768 * 48 * 2 * 4 * 128 * 2 / 2**30
+    # With few rows, the peak is a joined micro-batch: each layer's input, and one layer's rows for its 8 experts.
+    few = doctor(*card, "--completions", 16)["model"]
+    assert few["kv_cache_gib"] + few["work_space_gib"] == pytest.approx(1 + 12288 * 4096 * (48 + 48) / 2**30, abs=0.02)
     assert (bf16["fits"], fp8["fits"]) == (False, True)
     assert main(["doctor", *card]) == 0 and "It does not fit" in capsys.readouterr().out
     divided, experts = doctor(*card, "--ranks", 4)["model"], 48 * 128 * 3 * 768 * 2048 * 2 / 2**30

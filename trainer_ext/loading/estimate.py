@@ -9,7 +9,7 @@ from ..layers.experts import experts_modules
 from .quantise import Slot, kernel_weights
 from .targets import resolve_targets
 
-MICRO_BATCH_TOKENS = 6144
+JOINED_TOKENS = 12288  # Micro-batches go through the model together up to this. Beyond it the GPU is the limit.
 CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the allocator's slack.
 
 
@@ -33,7 +33,7 @@ def estimate_memory(model: Any, format: str, rank: int, rows: int, tokens: int, 
     # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
     # An exchange holds those rows as sent and as received, in each direction.
     copies = config.num_hidden_layers + (6 if ranks == 1 else 10) * (getattr(config, "num_experts_per_tok", None) or 4)
-    activations = max(MICRO_BATCH_TOKENS, tokens) * config.hidden_size * itemsize * copies
+    activations = max(min(JOINED_TOKENS, rows * tokens), tokens) * config.hidden_size * itemsize * copies
     cache = rows * tokens * _cached_values(config) * itemsize
     return {
         "weights": weights,

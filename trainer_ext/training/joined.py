@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..loading.estimate import JOINED_TOKENS
 from ..update.forward import Scored, score
 from .regroup import ROUTES, Batch, only_text
-
-MOST_TOKENS = 12288  # Beyond this the GPU is the limit.
 
 
 def _tokens(batch: Batch) -> int:
@@ -27,7 +26,7 @@ def fit_together(batches: list[Batch], most_new: int | None) -> bool:
     rows, width = batches[0]["prompt_ids"].shape
     if not all(only_text(batch) and batch["prompt_ids"].shape[1] == width for batch in batches):
         return False
-    return sum(map(_tokens, batches)) <= min(MOST_TOKENS, rows * (width + (most_new or 0)))
+    return sum(map(_tokens, batches)) <= min(JOINED_TOKENS, rows * (width + (most_new or 0)))
 
 
 def score_together(model: Any, batches: list[Batch], **options: Any) -> list[tuple[Tensor, Scored]]:
