@@ -6,7 +6,7 @@ import math
 import os
 import re
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +92,8 @@ def load_tiles(shape: Shape, chip: Chip, itemsize: int, user_folder: Path) -> Ti
     name = file_name(shape, chip.name).removesuffix(".json")
     source = "the heuristic" if match.path is None else f"{match.path} ({match.kind} match)"
     level = logging.INFO if match.kind == "exact" or not shape.experts else logging.WARNING
-    logger.log(level, "Tiles for %s: %s. `trainer-ext tune --model NAME` measures them on this device.", name, source)
-    return Tiles(shape, chip, itemsize, match.measured)
+    line = "Tiles for %s: %s. `trainer-ext tune --model NAME` measures them on this device."
+    return Tiles(shape, chip, itemsize, match.measured, partial(logger.log, level, line, name, source))
 
 
 def read_table(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 logger = logging.getLogger(__name__)
@@ -149,12 +149,16 @@ def ring_stages(tile: Tile, depth: int, weight_bytes: int, itemsize: int, rank: 
 
 @dataclass
 class Tiles:
-    """The tiles of one shape on one chip. `measured` maps a step to tiles by mean rows per expert."""
+    """The tiles of one shape on one chip. `measured` maps a step to tiles by mean rows per expert.
+
+    `say_source` is called at the first pick, which never comes for a layer that only the other matmuls run.
+    """
 
     shape: Shape
     chip: Chip
     itemsize: int = 2
     measured: Mapping[str, Mapping[float, Tile]] = field(default_factory=dict)
+    say_source: Callable[[], None] | None = None
     _picked: dict[tuple[str, int, int], Tile] = field(default_factory=dict)
     _said_shrunk: bool = False
 
@@ -167,6 +171,8 @@ class Tiles:
         return self._picked[key]
 
     def _choose(self, step: str, rows: int, rank: int) -> Tile:
+        if self.say_source and not self._picked:
+            self.say_source()
         load = rows / max(1, self.shape.experts)
         if entries := self.measured.get(step):
             wanted = entries[min(entries, key=lambda measured: abs(math.log(measured / load)))]

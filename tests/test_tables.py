@@ -52,8 +52,11 @@ def test_the_order_of_the_lookup(tmp_path, monkeypatch):
 
 def test_one_line_says_which_table_and_how_to_tune(tmp_path, caplog):
     path = put(tmp_path)
-    for _ in range(2):
-        load_tiles(QWEN, Chip("NVIDIA H200 NVL", 2**20), 2, tmp_path)
+    where = QWEN, Chip("NVIDIA H200 NVL", 2**20), 2, tmp_path
+    load_tiles(*where)
+    assert not caplog.messages  # A layer that only streams uses no table.
+    for rows in (64, 4096):
+        load_tiles(*where).pick("up", rows, 16)
     (line,) = caplog.messages
     assert f"{path} (family match)" in line and "trainer-ext tune" in line
 
