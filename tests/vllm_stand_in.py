@@ -76,7 +76,7 @@ class Engine:
         layers = [(index, layer.mlp) for index, layer in enumerate(model.model.layers) if hasattr(layer.mlp, "experts")]
         hooks = [mlp.experts.register_forward_pre_hook(record(index)) for index, mlp in layers]
         while len(tokens) < max_tokens and not (tokens and tokens[-1] in stop_token_ids):
-            out = model(torch.tensor([new]), past_key_values=cache, use_cache=True)
+            out = model(torch.tensor([new]), cache=cache, use_cache=True)
             logits, cache, at = out.logits[0, -1], out.past_key_values, at + len(new)
             new = torch.multinomial((logits / temperature).softmax(0), 1, generator=noise).tolist()
             tokens += new
