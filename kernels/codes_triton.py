@@ -177,8 +177,9 @@ def _round_to_fp8(x, codes, scales, rows, width, BLOCK: tl.constexpr, EARLY: tl.
     values = tl.load(x + at, mask, other=0.0).to(tl.float32)
     scale = tl.div_rn(tl.max(tl.abs(values), 1), 448.0)
     scale = tl.where(scale > 0, scale, 1.0)
+    rounded = tl.div_rn(values, scale[:, None]).to(tl.float8e4nv)
     wait(OVERLAP and EARLY)
-    tl.store(codes + at, tl.div_rn(values, scale[:, None]).to(tl.float8e4nv), mask)
+    tl.store(codes + at, rounded, mask)
     tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < rows)
 
 
@@ -189,7 +190,9 @@ def round_to_fp8(x: Tensor, chip: Chip, early: bool = False) -> tuple[Tensor, Te
     """
     (rows, width), groups = x.shape, triton.cdiv(x.shape[1], 128)
     codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(rows, groups, dtype=torch.float32)
-    launch(_round_to_fp8, triton.cdiv(rows, 16), groups)(
-        x, codes, scales, rows, width, 16, early, **overlapped(chip.hopper)
+    # With few rows the time is one thread's divisions, so each thread gets few.
+    block, warps = (1, 1) if rows * groups <= 1024 else (16, 4)
+    launch(_round_to_fp8, triton.cdiv(rows, block), groups)(
+        x, codes, scales, rows, width, block, early, num_warps=warps, **overlapped(chip.hopper)
     )
     return codes, scales

@@ -72,6 +72,30 @@ def _store(result, outputs, first, count, piece, N, GATED: gl.constexpr, INTERLE
 
 
 @gluon.jit
+def _add_quarter(total, codes, x, scale, by_row, FIRST: gl.constexpr):
+    part = hopper.warpgroup_mma(
+        codes, x.slice(FIRST, 64).permute((1, 0)), gl.zeros_like(total), use_acc=False, is_async=True
+    )
+    both = scale * by_row.slice(FIRST, 64).load(gl.SliceLayout(0, total.type.layout))
+    return total + hopper.warpgroup_mma_wait(0, [part]) * both[None, :]
+
+
+@gluon.jit
+def _add_half(totals, w, x, by_column, by_row, FIRST: gl.constexpr):
+    """64 columns, which share a scale, by 128 rows. A product of more than 64 by 64 does not fit beside the totals."""
+    layout: gl.constexpr = totals[0].type.layout
+    codes = w.slice(FIRST, 64).load(gl.DotOperandLayout(0, layout, 4))
+    scale = gl.max(by_column.slice(FIRST, 1).load(gl.SliceLayout(1, layout)), 0)
+    return _add_quarter(totals[0], codes, x, scale, by_row, 0), _add_quarter(totals[1], codes, x, scale, by_row, 64)
+
+
+@gluon.jit
+def _whole(upper, lower, mma: gl.constexpr):
+    both = gl.join(gl.join(*upper), gl.join(*lower)).permute(3, 0, 2, 1).reshape(128, 128)
+    return gl.convert_layout(both, mma, assert_trivial=True)
+
+
+@gluon.jit
 def _multiply(
     ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile,
     ROWS: gl.constexpr, WIDTH: gl.constexpr, GATED: gl.constexpr, TRANSPOSED: gl.constexpr,
@@ -81,11 +105,19 @@ def _multiply(
     ROUNDED: gl.constexpr = xs.dtype.primitive_bitwidth == 8
     INTERLEAVED: gl.constexpr = TRANSPOSED and len(scales) > 0
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 32 if ROUNDED else 16])
+    QUARTERS: gl.constexpr = ROUNDED and WIDTH == 128 and ROWS == 128
     total = gl.zeros([WIDTH, ROWS], gl.float32, mma)
+    if QUARTERS:
+        quarter = gl.zeros([64, 64], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32]))
+        upper, lower = (quarter, quarter), (quarter, quarter)
     for start in range(0, K, xs.shape[2]):
         mbarrier.wait(full.index(stage), phase)
         w, x = ws.index(2 * stage + side), xs.index(stage).slice(0, ROWS).permute((1, 0))
-        if ROUNDED:
+        if QUARTERS:
+            by_column, by_row = scales[0].index(2 * stage + side), scales[1].index(stage)
+            upper = _add_half(upper, w, xs.index(stage), by_column, by_row, 0)
+            lower = _add_half(lower, w, xs.index(stage), by_column, by_row, 64)
+        elif ROUNDED:
             # Each pair of scales needs a product of its own.
             part = hopper.warpgroup_mma(w, x, gl.zeros_like(total), use_acc=False, is_async=True)
             # A thread's two columns are 8 apart and share a scale, which halves these products.
@@ -102,10 +134,12 @@ def _multiply(
         _meet()
         # The adapter's tiles came with the last stage, which is held until they are used.
         mbarrier.arrive(empty.index(stage), pred=start + xs.shape[2] * len(adapter) // 2 < K)
-        if ROUNDED:
+        if ROUNDED and not QUARTERS:
             total += part * both
         stage, phase = advance(stage, phase, xs.shape[0])
 
+    if QUARTERS:
+        total = _whole(upper, lower, mma)
     if len(adapter) > 0:
         wide: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
         b, low = adapter[0].index(2 * slot + side).permute((1, 0)), adapter[1].index(slot).slice(0, ROWS)

@@ -36,3 +36,21 @@ def draw(scores: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
     best_scores, best_tokens = scores.new_empty(rows, blocks), scores.new_empty(rows, blocks, dtype=torch.int64)
     _draw[blocks, rows](scores.contiguous(), keys, positions, best_scores, best_tokens, scores.shape[1], BLOCK=2048)
     return best_tokens.gather(1, best_scores.argmax(1, keepdim=True))[:, 0]
+
+
+@triton.jit
+def _log_totals(scores, out, vocabulary, BLOCK: tl.constexpr):
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    peak, totals = -1e30, tl.zeros((BLOCK,), tl.float32)
+    for start in tl.range(0, vocabulary, BLOCK, num_stages=3):
+        some = tl.load(scores + row * vocabulary + start + lane, start + lane < vocabulary, other=-float("inf"))
+        new_peak = tl.maximum(peak, tl.max(some))
+        peak, totals = new_peak, totals * tl.exp(peak - new_peak) + tl.exp(some - new_peak)
+    tl.store(out + row, peak + tl.log(tl.sum(totals)))
+
+
+def log_totals(scores: Tensor) -> Tensor:
+    """`scores.logsumexp(1)`, in one pass."""
+    out = scores.new_empty(len(scores))
+    _log_totals[(len(scores),)](scores.contiguous(), out, scores.shape[1], BLOCK=4096, num_warps=8)
+    return out

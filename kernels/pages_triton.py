@@ -176,11 +176,15 @@ def _merge(
     if bundled is not None:
         shared = tl.load(bundled + vector // HEADS)
         splits += tl.cdiv(shared, _shared_split(shared, slots - splits))
-    totals = tl.load(split_totals + vector * slots + split, split < splits, other=-float("inf"))
-    shares = tl.exp2(totals - tl.max(totals))
-    at = (vector * slots + split)[:, None] * VALUE + column[None, :]
-    values = tl.load(parts + at, (split < splits)[:, None] & (column < VALUE)[None, :], other=0.0)
-    tl.store(out + vector * VALUE + column, tl.sum(values * shares[:, None], 0) / tl.sum(shares), column < VALUE)
+    peak, total, mixed = -1e30, 0.0, tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, splits, BLOCK_S):
+        at, taken = (vector * slots + start + split)[:, None], (start + split < splits)[:, None]
+        values = tl.load(parts + at * VALUE + column[None, :], taken & (column < VALUE)[None, :], other=0.0)
+        totals = tl.load(split_totals + at, taken, other=-float("inf"))
+        new_peak = tl.maximum(peak, tl.max(totals))
+        shares, decay = tl.exp2(totals - new_peak), tl.exp2(peak - new_peak)
+        peak, total, mixed = new_peak, total * decay + tl.sum(shares), mixed * decay + tl.sum(values * shares, 0)
+    tl.store(out + vector * VALUE + column, mixed / total, column < VALUE)
 
 
 def paged_attention(
@@ -231,7 +235,7 @@ def paged_attention(
         attend(bundles, len(bundles), BUNDLE, block_m, shared_splits)
     if slots > 1:
         _merge[(tokens * query_heads,)](
-            parts, split_totals, bundled, out, splits, slots, query_heads, layer.value_width, 2 * MOST_SPLITS,
-            block_value, num_warps=1, **overlap,
+            parts, split_totals, bundled, out, splits, slots, query_heads, layer.value_width, 8, block_value,
+            num_warps=1, **overlap,
         )  # fmt: skip
     return out

@@ -15,11 +15,11 @@ def _rows(matrix, row, column, rows, width):
 
 
 @triton.jit
-def _total(parts, row, column, rows, width, splits, SPLITS: tl.constexpr):
-    total = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
-    for split in tl.static_range(SPLITS):
-        total += _rows(parts + split * rows * width, row, column, tl.where(split < splits, rows, 0), width)
-    return total
+def _splits(parts, row, column, rows, width, splits, SPLITS: tl.constexpr):
+    """In one load. Given one for each split, Triton rearranges each for the tensor core before it issues the next."""
+    split, row, column = tl.arange(0, SPLITS)[:, None, None], row[None, :, None], column[None, None, :]
+    mask = (split < splits) & (row < rows) & (column < width)
+    return tl.load(parts + (split * rows + row) * width + column, mask, other=0.0)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -32,13 +32,15 @@ def _sum_splits(
     if b is not None:
         b_tile = _rows(b, tl.arange(0, BLOCK_R), n, rank, N)  # Older than the splits, so it need not wait for them.
     follow(OVERLAP)
-    total = _total(parts, row, n, rows, N, splits, SPLITS)
+    if b is not None:
+        lows = _splits(narrow, row, tl.arange(0, BLOCK_R), rows, rank, splits, SPLITS)
+    total = tl.sum(_splits(parts, row, n, rows, N, splits, SPLITS), 0)
     if b is not None:
         for start in tl.static_range(0, rank, BLOCK_R):
             r = start + tl.arange(0, BLOCK_R)
             if start > 0:
-                b_tile = _rows(b, r, n, rank, N)
-            low_tile = _total(narrow, row, r, rows, rank, splits, SPLITS).to(b_tile.dtype)
+                b_tile, lows = _rows(b, r, n, rank, N), _splits(narrow, row, r, rows, rank, splits, SPLITS)
+            low_tile = tl.sum(lows, 0).to(b_tile.dtype)
             if low is not None:
                 mask = (row < rows)[:, None] & (r < tl.where(tl.program_id(0) == 0, rank, 0))[None, :]
                 tl.store(low + row[:, None] * rank + r[None, :], low_tile, mask)

@@ -107,6 +107,7 @@ def launch_rollout(found):
     weights = router_triton.route(empty(64, EXPERTS).requires_grad_(), TOP_K, True, torch.bfloat16, forced)[0]
     weights.backward(torch.empty_like(weights))
     top_k_triton.top_k(empty(64, EXPERTS, dtype=torch.float32), TOP_K)
+    draw_triton.log_totals(empty(8, 151936, dtype=torch.float32))
     draw_triton.draw(empty(8, 151936, dtype=torch.float32), empty(8, dtype=torch.int64), empty(8, dtype=torch.int32))
 
 

@@ -157,6 +157,12 @@ def test_the_kernel_draws_what_its_twin_draws():
     assert torch.equal(tokens, draw.draw(scores, keys, positions)) and len(tokens.unique()) > 30
 
 
+def test_log_totals():
+    scores = 30 * torch.randn(3, 9000, device=DEVICE)
+    scores[0, :5000], scores[1] = -torch.inf, scores[1] / 30 - 500
+    torch.testing.assert_close(draw_triton.log_totals(scores), scores.logsumexp(1))
+
+
 @pytest.mark.parametrize("varied", ["key", "position"])
 def test_draws_follow_the_distribution(varied):
     shares, count = torch.tensor([0.5, 0.3, 0.15, 0.045, 0.005, 0.0]), 40000
