@@ -8,7 +8,7 @@ import tempfile
 import torch
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
-from workload import VOCAB, ceilings, forward_flops, lora, now, qwen3_30b, word_tokenizer
+from workload import VOCAB, ceilings, forward_flops, lora, now, peak_gib, qwen3_30b, word_tokenizer
 
 
 class Stopwatch(TrainerCallback):
@@ -21,10 +21,11 @@ class Stopwatch(TrainerCallback):
 
     def on_step_end(self, *_, **__):
         self.seconds.append(now() - self.start)
+        self.peak = peak_gib()
 
 
-def step_seconds(stack: str, rows: int, length: int, layers: int) -> float:
-    """The median of three steps after the first."""
+def step_seconds(stack: str, rows: int, length: int, layers: int) -> tuple[float, float]:
+    """The median of three steps after the first, and the last one's peak GiB."""
     library = importlib.import_module(stack)
     trainer = library.SFTTrainer(
         qwen3_30b(layers), processing_class=word_tokenizer(), peft_config=lora(16), callbacks=[watch := Stopwatch()],
@@ -37,7 +38,7 @@ def step_seconds(stack: str, rows: int, length: int, layers: int) -> float:
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     trainer.accelerator.free_memory()
-    return sorted(watch.seconds[1:])[1]
+    return sorted(watch.seconds[1:])[1], watch.peak
 
 
 if __name__ == "__main__":
@@ -51,6 +52,6 @@ if __name__ == "__main__":
         for stack in ("trl", "trainer_ext"):
             gc.collect()
             torch.cuda.empty_cache()
-            seconds = step_seconds(stack, rows, length, layers)
+            seconds, peak = step_seconds(stack, rows, length, layers)
             print(f"{rows} x {length} tokens, {stack}: {tokens / seconds:.0f} tokens/s (floor {tokens / floor:.0f});"
-                  f" peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB", flush=True)  # fmt: skip
+                  f" peak {peak:.1f} GiB", flush=True)  # fmt: skip

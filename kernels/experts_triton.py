@@ -44,8 +44,9 @@ class Launcher:
 
 
 def experts(
-    x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation, run: Launcher
-) -> Tensor:
+    x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation, run: Launcher,
+    before_output: Callable[[], None] | None = None,
+) -> Tensor:  # fmt: skip
     """Sum over k of `weights[:, k] * down(activation(up(x)))` at expert `ids[:, k]`, from [T, H] to [T, H].
 
     Ids of E or more are skipped. Gradients reach x, weights and the adapters. Nothing waits for the device.
@@ -56,6 +57,8 @@ def experts(
     later: list[Callable[[], Any]] = []
     y = _Experts.apply(x, weights, *factors, ids, up, down._replace(bias=None), activation, run, keep, later)
     # Backward needs nothing from these, so a checkpoint's recomputation has usually stopped by now.
+    if before_output:
+        before_output()
     for fill in later:
         fill()
     if down.bias is not None:

@@ -102,6 +102,25 @@ def test_rows_that_outgrow_the_pages_step_back_and_end_the_same(monkeypatch):
         assert torch.equal(torch.cat(tight.routes), torch.cat(roomy.routes))
 
 
+@pytest.mark.parametrize("pages", [1000, 13])
+def test_running_ahead_of_the_host_changes_nothing(pages, monkeypatch):
+    """Rows stop, reach their limits, step back and enter while steps are unread. Each step is run eagerly."""
+    model, results = load_model(tiny(), lora()), []
+    monkeypatch.setattr(scheduler, "AHEAD", 8)
+    monkeypatch.setattr(engine, "MOST_ROWS", 5)
+    monkeypatch.setattr(engine.Engine, "_available_pages", lambda *_: pages)
+    monkeypatch.setattr(engine.Decoder, "_step_and_capture", engine.Decoder._step)
+    for ahead in (False, True):
+        monkeypatch.setattr(engine.ops, "has_graphs", lambda _, ahead=ahead: ahead)
+        engine.drop_engine(model.get_base_model())
+        results.append([Row(tuple(prompt), key, 57 - 7 * key) for key, prompt in enumerate(token_lists(70, 5, 1) * 3)])
+        engine.roll_out(model, results[-1], Sampling(repetition_penalty=1.5, stop_tokens=(3, 4)), record=True)
+    assert {len(row.tokens) == row.limit for row in results[0]} == {False, True}
+    for plain, early in zip(*results, strict=True):
+        assert early.tokens == plain.tokens and early.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+        assert torch.equal(torch.cat(early.routes), torch.cat(plain.routes))
+
+
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     shapes=st.lists(st.tuples(st.sampled_from([1, 30, 200]), st.integers(1, 400)), min_size=1, max_size=12),

@@ -30,6 +30,9 @@ class _Shared:
         default=1, metadata={"help": "The experts are divided among this many processes."}
     )
     use_cpu: bool | None = field(default=None, metadata={"help": "By default, true if there is no GPU."})
+    layer_graphs: bool = field(
+        default=True, kw_only=True, metadata={"help": "Small batches run from CUDA graphs: faster, in more memory."}
+    )
 
     def __post_init__(self) -> None:
         if self.use_cpu is None:
@@ -51,7 +54,7 @@ class ModelConfig(trl.ModelConfig):
 
 @dataclass
 class SFTConfig(_Shared, trl.SFTConfig):
-    """`trl.SFTConfig`, with `weight_format`, `fp8_activations` and `expert_parallel_size`."""
+    """`trl.SFTConfig`, with `weight_format`, `fp8_activations`, `expert_parallel_size` and `layer_graphs`."""
 
 
 @dataclass

@@ -150,7 +150,8 @@ class GRPOTrainer(TrainerBase, trl.GRPOTrainer):
             return False
         cache, kept = getattr(self.args, "kv_cache_dtype", "auto"), self._turns.kept if rows else None
         progress = not self.args.disable_tqdm and self.is_local_process_zero()
-        roll_out(self.model, rows, self._how(), cache, record=True, progress=progress, kept=kept)
+        graphs = self._layer_graphs.get("prefill")
+        roll_out(self.model, rows, self._how(), cache, record=True, progress=progress, kept=kept, graphs=graphs)
         return True
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:

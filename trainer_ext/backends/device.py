@@ -12,6 +12,8 @@ from typing import Any
 import psutil
 import torch
 
+from .graphs import held_by_graphs
+
 
 @dataclass(frozen=True)
 class Device:
@@ -65,13 +67,13 @@ def free_memory(device: torch.device) -> int:
     api = torch.get_device_module(device)
     free, total = api.mem_get_info(device)
     cap = total * api.get_per_process_memory_fraction(device)
-    return int(min(free + api.memory_reserved(device), cap)) - api.memory_allocated(device)
+    return int(min(free + api.memory_reserved(device), cap)) - api.memory_allocated(device) - held_by_graphs(device)
 
 
 def peak_memory(device: torch.device) -> int:
     """The most bytes that torch has held on a GPU, or that this process has held on the CPU."""
     if device.type in ("cuda", "xpu"):
-        return torch.get_device_module(device).max_memory_allocated(device)
+        return torch.get_device_module(device).max_memory_allocated(device) + held_by_graphs(device)
     if psutil.WINDOWS:
         return psutil.Process().memory_info().peak_wset
     import resource

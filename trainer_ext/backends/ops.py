@@ -31,6 +31,10 @@ def uses_triton(device: torch.device) -> bool:
     return choice.backend == "triton"
 
 
+def has_graphs(device: torch.device) -> bool:
+    return uses_triton(device) and capability(detect(device)).graphs
+
+
 @cache
 def _chip(device: torch.device) -> Chip:
     return chip(detect(device))
@@ -54,7 +58,7 @@ def _tiles(shape: Shape, device: torch.device, itemsize: int) -> Tiles:
     return load_tiles(shape, _chip(device), itemsize, user_tables())
 
 
-def _rehearsed(op: Callable[..., Tensor], side: Projection, x: Tensor, *rest: Any) -> Tensor:
+def _rehearsed(op: Callable[..., Tensor], side: Projection, x: Tensor, *rest: Any, **unrehearsed: Any) -> Tensor:
     """Toy layers are left to compile what they use."""
     shape, lora = side.weight.data.shape, side.lora
     kind = shape, side.weight.format, x.dtype, lora and lora.a.shape, torch.is_grad_enabled(), rest[-1].fp8_activations
@@ -64,12 +68,12 @@ def _rehearsed(op: Callable[..., Tensor], side: Projection, x: Tensor, *rest: An
             from ..kernels.rehearsal import rehearse
 
             rehearse(op, x, *rest)
-    return op(x, *rest)
+    return op(x, *rest, **unrehearsed)
 
 
 def experts(
     x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation,
-    fp8_activations: bool = False,
+    fp8_activations: bool = False, before_output: Callable[[], None] | None = None,
 ) -> Tensor:  # fmt: skip
     if not uses_triton(x.device):
         return experts_torch.experts(x, ids, weights, up, down, activation, fp8_activations)
@@ -78,7 +82,8 @@ def experts(
     count, _, width = down.weight.shape
     with torch.accelerator.device_index(x.device.index):
         run = _launcher(x, down.weight, count, width, 0, fp8_activations)
-        return _rehearsed(experts_triton.experts, up, x, ids, weights, up, down, activation, run)
+        operands = x, ids, weights, up, down, activation, run
+        return _rehearsed(experts_triton.experts, up, *operands, before_output=before_output)
 
 
 def dense(x: Tensor, projection: Projection, fp8_activations: bool = False) -> Tensor:
@@ -110,6 +115,15 @@ def draw(scores: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
 
     with torch.accelerator.device_index(scores.device.index):
         return draw_triton.draw(scores, keys, positions)
+
+
+def log_totals(scores: Tensor) -> Tensor:
+    if not uses_triton(scores.device):
+        return scores.logsumexp(1)
+    from ..kernels import draw_triton
+
+    with torch.accelerator.device_index(scores.device.index):
+        return draw_triton.log_totals(scores)
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: rotary.Norms | None) -> tuple[Tensor, Tensor]:
@@ -152,8 +166,8 @@ def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
 
 
 def side_by_side(x: Tensor, *layers: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """Each layer's output. In a CUDA graph they become parallel branches: one alone cannot fill the chip."""
-    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    """Each layer's output. In decode's graph they become parallel branches: one alone cannot fill the chip."""
+    if torch.is_grad_enabled() or not (x.is_cuda and len(x) <= 512 and torch.cuda.is_current_stream_capturing()):
         return [layer(x) for layer in layers]
     main, outputs = torch.cuda.current_stream(), []
     sides = [_side_stream(x.device, number) for number in range(len(layers) - 1)]

@@ -51,6 +51,8 @@ def load_tasks(gate: Gate) -> Tasks:
         for each in found["tasks"].values():
             if each.get_config("output_type") == "generate_until":
                 options = normalize_gen_kwargs({**each.get_config("generation_kwargs"), **extra})
+                if options["max_gen_toks"] < 1:
+                    raise InputError(f"max_gen_toks must be 1 or more, not {options['max_gen_toks']}.")
                 if options["max_gen_toks"] >= gate.max_model_len:
                     raise InputError(
                         f"max_model_len leaves no room for a prompt and {options['max_gen_toks']} new tokens."

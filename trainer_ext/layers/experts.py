@@ -1,7 +1,10 @@
 """Our entry in transformers' experts registry."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +19,28 @@ from ..messages import say_once
 from .peers import ALONE, Peers
 
 IMPLEMENTATION = "trainer_ext"
+
+
+class Recorded(NamedTuple):
+    """For a layer that goes into CUDA graphs. The experts skip the rows that `padding` [tokens, 1] marks.
+
+    `before_output` is called between what their backward needs and what only their output does.
+    """
+
+    padding: Tensor
+    before_output: Callable[[], None]
+
+
+_recorded: ContextVar[Recorded | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recorded(how: Recorded) -> Iterator[None]:
+    token = _recorded.set(how)
+    try:
+        yield
+    finally:
+        _recorded.reset(token)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -81,7 +106,9 @@ def _own_experts(self: nn.Module, adapters: dict[str, Lora], x: Tensor, ids: Ten
     rows, activation, rounded = x.to(base[0].dtype), fused_activation(self), rounds_activations(base[0])
     with torch.autocast(x.device.type, enabled=False):
         if activation and not trained:
-            return ops.experts(rows, ids, weights, up, down, activation, rounded).to(x.dtype)
+            if how := _recorded.get():
+                ids = ids.masked_fill(how.padding, len(base[0]))
+            return ops.experts(rows, ids, weights, up, down, activation, rounded, how and how.before_output).to(x.dtype)
         reason = "its own weights or biases are trained" if trained else "the kernels do not fuse its activation"
         say_once(f"{type(self).__name__} runs on a slower PyTorch loop, because {reason}.")
         gate = self._apply_gate if self.has_gate else self.act_fn

@@ -40,6 +40,12 @@ class _Pin:
             vars(layer)[CHECKPOINT] = _PinnedCheckpoint(checkpoint, self.config)
 
 
+def checkpoint_of(layer: nn.Module) -> Any:
+    """The function that transformers gave the layer."""
+    function = vars(layer).get(CHECKPOINT)
+    return function.checkpoint if isinstance(function, _PinnedCheckpoint) else function
+
+
 def pin_recomputation(model: Any) -> None:
     for module in model.modules():
         pinned = any(isinstance(hook, _Pin) for hook in module._forward_pre_hooks.values())

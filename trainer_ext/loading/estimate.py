@@ -10,6 +10,7 @@ from .quantise import Slot, kernel_weights
 from .targets import resolve_targets
 
 JOINED_TOKENS = 12288  # Micro-batches go through the model together up to this. Beyond it the GPU is the limit.
+GRAPH_ROOM = 8 * 2**30  # Layer graphs keep their work space, so they are used only with this much to spare.
 CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the allocator's slack.
 
 

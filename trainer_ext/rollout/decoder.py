@@ -1,6 +1,7 @@
 """One decode step over fixed buffers, run eagerly or replayed from a CUDA graph."""
 
 import warnings
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -44,6 +45,21 @@ def bundles_of(running: list[Running]) -> list[tuple[int, int]]:
     return found
 
 
+@dataclass(frozen=True)
+class Steps:
+    """Steps that may still be running."""
+
+    batch: list[Running]
+    results: list[Tensor]
+    done: torch.cuda.Event | None
+
+    def wait(self) -> list[Tensor]:
+        """Tokens, log-probs and routes, as [rows, steps, ...] on the host."""
+        if self.done:
+            self.done.synchronize()
+        return self.results
+
+
 class Decoder:
     """A step feeds each row its last token and leaves the next one in its place, with no word from the host.
 
@@ -66,35 +82,53 @@ class Decoder:
         self.routes = zeros(MOST_ROWS, *(layout.route_shape or (0, 0)), dtype=torch.int16)
         self.seen = zeros(MOST_ROWS, layout.vocabulary, dtype=torch.bool) if how.repetition_penalty != 1 else None
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        self.rows = self.size = 0
+        self.batch: list[Running] = []
+        self.size = 0
 
     def load(self, running: list[Running]) -> None:
-        """Make these the batch. Rows that pad it to a bucket, or to a peer's size, stay on the first slot of page 0."""
-        self.rows, most = len(running), self.peers.largest(len(running))
-        self.size = next(size for size in BUCKETS if size >= most) if self.graphed else most
-        states = [
-            ((row.tokens or row.prompt)[-1], row.key, len(row.prompt) + len(row.tokens), shared, len(row.prompt), 1)
-            for row, shared in ((each.row, each.prompt.shared) for each in running)
-        ]
-        columns = torch.tensor(states + [(0, 0, 1, 0, 1, 0)] * (self.size - self.rows)).to(self.tokens.device).T
-        buffers = self.tokens, self.keys, self.lengths, self.shared, self.prompt_lengths, self.active
-        for buffer, column in zip(buffers, columns, strict=True):
-            buffer[: self.size] = column
-        bundles, bundled = bundles_of(running)[: _most_bundles(self.size)], torch.zeros(self.size, dtype=torch.int32)
+        """Make these the batch, without waiting for the device. Rows that were in the last one go on from there.
+
+        Rows that pad it to a bucket, or to a peer's size, stay on the first slot of page 0.
+        """
+        before, most = {each: index for index, each in enumerate(self.batch)}, self.peers.largest(len(running))
+        self.batch, self.size = (
+            running,
+            next(size for size in BUCKETS if size >= most) if self.graphed and most else most,
+        )
+        if not most:
+            return
+        states = np.zeros((8, self.size), np.int64)
+        states[:] = np.array([-1, 0, 0, 1, 0, 1, 0, 0])[:, None]
+        for index, each in enumerate(running):
+            row, prompt = each.row, len(each.row.prompt)
+            last, length = (row.tokens or row.prompt)[-1], prompt + len(row.tokens) + each.ahead
+            states[:7, index] = before.get(each, -1), last, row.key, length, each.prompt.shared, prompt, 1
+        bundles = bundles_of(running)[: _most_bundles(self.size)]
         for first, count in bundles:
-            bundled[first : first + count] = running[first].prompt.shared
-        self.bundles.copy_(torch.tensor(bundles + [(0, 0)] * (len(self.bundles) - len(bundles))))
-        self.bundled[: self.size] = bundled
+            states[7, first : first + count] = running[first].prompt.shared
         pages = [each.prompt.pages + each.own_pages for each in running]
         width = max(map(len, pages), default=1)
-        self.table[: self.size, :width] = page_table(pages, self.size, width).to(self.table.device)
+        sources, tokens, *columns = self._upload(torch.from_numpy(states))
+        self.tokens[: self.size] = torch.where(sources < 0, tokens, self.tokens[sources])
+        buffers = self.keys, self.lengths, self.shared, self.prompt_lengths, self.active, self.bundled
+        for buffer, column in zip(buffers, columns, strict=True):
+            buffer[: self.size] = column
+        self.bundles.copy_(self._upload(torch.tensor(bundles + [(0, 0)] * (len(self.bundles) - len(bundles)))))
+        self.table[: self.size, :width] = self._upload(page_table(pages, self.size, width))
         if self.seen is not None:
-            self.seen[: self.size] = False
+            self.seen[: self.size] = self.seen[sources] & (sources >= 0)[:, None]
             for marks, each in zip(self.seen, running, strict=False):
-                marks[torch.tensor([*each.row.prompt, *each.row.tokens])] = True
+                if each not in before:
+                    marks[torch.tensor([*each.row.prompt, *each.row.tokens])] = True
 
-    def run(self, model: Any, steps: int) -> list[Tensor]:
-        """Tokens, log-probs and routes of the next steps, as [rows, steps, ...] on the host."""
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor.pin_memory().to(self.tokens.device, non_blocking=True)
+            if self.tokens.is_cuda
+            else tensor.to(self.tokens.device)
+        )
+
+    def launch(self, model: Any, steps: int) -> Steps:
         results = []
         for _ in range(steps):
             if self.size in self.graphs:
@@ -103,8 +137,14 @@ class Decoder:
                 self._step_and_capture(model)
             else:
                 self._step(model)
-            results.append([buffer[: self.rows].clone() for buffer in (self.tokens, self.logprobs, self.routes)])
-        return [torch.stack(parts, 1).cpu() for parts in zip(*results, strict=True)]
+            results.append([buffer[: len(self.batch)].clone() for buffer in (self.tokens, self.logprobs, self.routes)])
+        for each in self.batch:
+            each.ahead += steps
+        done = torch.cuda.Event() if self.tokens.is_cuda else None
+        found = [torch.stack(parts, 1).to("cpu", non_blocking=bool(done)) for parts in zip(*results, strict=True)]
+        if done:
+            done.record()
+        return Steps(self.batch, found, done)
 
     def _step(self, model: Any) -> None:
         live = slice(self.size)

@@ -51,8 +51,8 @@ def sample(logits: Tensor, how: Sampling, keys: Tensor, written: Tensor, seen: T
 
     `written` counts each row's new tokens so far, and `seen` [rows, vocabulary] marks tokens to penalise.
     """
-    scores = logits if how.temperature == 1 else logits / how.temperature
-    logprobs = scores.log_softmax(-1)
+    scores = plain = logits if how.temperature == 1 else logits / how.temperature
+    totals = ops.log_totals(plain)
     if seen is not None:
         penalty = how.repetition_penalty
         scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
@@ -61,7 +61,7 @@ def sample(logits: Tensor, how: Sampling, keys: Tensor, written: Tensor, seen: T
     for token in how.stop_tokens if how.min_new_tokens else ():
         scores[:, token].masked_fill_(written < how.min_new_tokens, -torch.inf)
     tokens = scores.argmax(-1) if how.greedy else ops.draw(_truncate(scores, how), keys, written)
-    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+    return tokens, plain.gather(1, tokens[:, None])[:, 0] - totals
 
 
 def _truncate(scores: Tensor, how: Sampling) -> Tensor:

@@ -28,11 +28,18 @@ class Prompt:
     routes: list = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class Running:
+    """The device is `ahead` of `row.tokens` by the steps that the host has not read yet."""
+
     row: Row
     prompt: Prompt
     own_pages: list[int]
+    ahead: int = 0
+
+    @property
+    def left(self) -> int:
+        return self.row.limit - len(self.row.tokens) - self.ahead
 
 
 def pages_of(row: Row) -> int:
@@ -121,7 +128,7 @@ class Scheduler:
         """Make room for the running rows' next steps, and tell whether any page changed hands."""
         changed = False
         for each in self.running if self.scarce else ():
-            if min(each.row.limit, len(each.row.tokens) + steps) <= PAGE * len(each.own_pages):
+            if min(each.row.limit, len(each.row.tokens) + each.ahead + steps) <= PAGE * len(each.own_pages):
                 continue
             changed, wanted = True, self._own_pages(each.row) - len(each.own_pages)
             while wanted > len(self.free) and self.running[-1] is not each:

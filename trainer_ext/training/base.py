@@ -20,6 +20,7 @@ from ..messages import InputError, logger
 from ..rollout.engine import drop_engine
 from ..update.forward import base_model
 from .divided import Divided, check_trained, divided_parameters, peers_for
+from .graphed import Graphed
 from .lasting import Lasting
 from .sharded import Sharded, wants_fsdp
 
@@ -45,7 +46,7 @@ class _NotAlreadyInstantiated(logging.Filter):
         return "already instantiated" not in record.getMessage()
 
 
-class TrainerBase(Sharded, Divided, Lasting):
+class TrainerBase(Graphed, Sharded, Divided, Lasting):
     _step_started: float | None = None
     _rollout_seconds = 0.0
     _skipped_in_a_row = 0
