@@ -5,10 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from .ring_gluon import advance, by_rows, swizzled
+from .ring_gluon import advance, by_rows, meet, silu, swizzled
+from .upright_gluon import multiply_upright
 
 STORED_ROWS = gl.constexpr(32)
-_meet = getattr(gl, "barrier", None) or gl.thread_barrier  # Renamed after Triton 3.6.
 
 
 @gluon.jit
@@ -28,15 +28,6 @@ def _decoded(codes, scales, mma: gl.constexpr, TRANSPOSED: gl.constexpr):
     else:
         result = (codes.load(operand).to(gl.float32) * by_row).to(gl.bfloat16)
     return result
-
-
-@gluon.jit
-def _silu(gate):
-    """Without the care for subnormals, which would take most of the instructions."""
-    return gate * gl.inline_asm_elementwise(
-        "{ .reg .f32 t; ex2.approx.ftz.f32 t, $1; add.f32 t, t, 1.0; rcp.approx.ftz.f32 $0, t; }", "=f,f",
-        [gate * -1.4426950408889634], gl.float32, is_pure=True, pack=1,
-    )  # fmt: skip
 
 
 @gluon.jit
@@ -62,37 +53,13 @@ def _store(result, outputs, first, count, piece, N, GATED: gl.constexpr, INTERLE
             if keep != 0:
                 gl.store(pre + row * N + n, gate, real)
                 gl.store(pre + row * N + half + n, up, real)
-            gl.store(out + row * half + n, (_silu(gate.to(gl.float32)) * up.to(gl.float32)).to(gl.bfloat16), real)
+            gl.store(out + row * half + n, (silu(gate.to(gl.float32)) * up.to(gl.float32)).to(gl.bfloat16), real)
         elif INTERLEAVED:
             halves: gl.constexpr = by_rows(ALL // 2, 32)
             both = gl.join(staged.slice(0, ALL // 2, 1).load(halves), staged.slice(ALL // 2, ALL // 2, 1).load(halves))
             gl.store(out + row * N + n, gl.convert_layout(both.reshape(ROWS, ALL), layout, assert_trivial=True), real)
         else:
             gl.store(out + row * N + n, staged.load(layout), real)
-
-
-@gluon.jit
-def _add_quarter(total, codes, x, scale, by_row, FIRST: gl.constexpr):
-    part = hopper.warpgroup_mma(
-        codes, x.slice(FIRST, 64).permute((1, 0)), gl.zeros_like(total), use_acc=False, is_async=True
-    )
-    both = scale * by_row.slice(FIRST, 64).load(gl.SliceLayout(0, total.type.layout))
-    return total + hopper.warpgroup_mma_wait(0, [part]) * both[None, :]
-
-
-@gluon.jit
-def _add_half(totals, w, x, by_column, by_row, FIRST: gl.constexpr):
-    """64 columns, which share a scale, by 128 rows. A product of more than 64 by 64 does not fit beside the totals."""
-    layout: gl.constexpr = totals[0].type.layout
-    codes = w.slice(FIRST, 64).load(gl.DotOperandLayout(0, layout, 4))
-    scale = gl.max(by_column.slice(FIRST, 1).load(gl.SliceLayout(1, layout)), 0)
-    return _add_quarter(totals[0], codes, x, scale, by_row, 0), _add_quarter(totals[1], codes, x, scale, by_row, 64)
-
-
-@gluon.jit
-def _whole(upper, lower, mma: gl.constexpr):
-    both = gl.join(gl.join(*upper), gl.join(*lower)).permute(3, 0, 2, 1).reshape(128, 128)
-    return gl.convert_layout(both, mma, assert_trivial=True)
 
 
 @gluon.jit
@@ -105,19 +72,11 @@ def _multiply(
     ROUNDED: gl.constexpr = xs.dtype.primitive_bitwidth == 8
     INTERLEAVED: gl.constexpr = TRANSPOSED and len(scales) > 0
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 32 if ROUNDED else 16])
-    QUARTERS: gl.constexpr = ROUNDED and WIDTH == 128 and ROWS == 128
     total = gl.zeros([WIDTH, ROWS], gl.float32, mma)
-    if QUARTERS:
-        quarter = gl.zeros([64, 64], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32]))
-        upper, lower = (quarter, quarter), (quarter, quarter)
     for start in range(0, K, xs.shape[2]):
         mbarrier.wait(full.index(stage), phase)
         w, x = ws.index(2 * stage + side), xs.index(stage).slice(0, ROWS).permute((1, 0))
-        if QUARTERS:
-            by_column, by_row = scales[0].index(2 * stage + side), scales[1].index(stage)
-            upper = _add_half(upper, w, xs.index(stage), by_column, by_row, 0)
-            lower = _add_half(lower, w, xs.index(stage), by_column, by_row, 64)
-        elif ROUNDED:
+        if ROUNDED:
             # Each pair of scales needs a product of its own.
             part = hopper.warpgroup_mma(w, x, gl.zeros_like(total), use_acc=False, is_async=True)
             # A thread's two columns are 8 apart and share a scale, which halves these products.
@@ -131,15 +90,13 @@ def _multiply(
             total = hopper.warpgroup_mma(_decoded(w, scales[0].index(2 * stage + side), mma, TRANSPOSED), x, total)
         else:
             total = hopper.warpgroup_mma(w.permute((1, 0)) if TRANSPOSED else w, x, total)
-        _meet()
+        meet()
         # The adapter's tiles came with the last stage, which is held until they are used.
         mbarrier.arrive(empty.index(stage), pred=start + xs.shape[2] * len(adapter) // 2 < K)
-        if ROUNDED and not QUARTERS:
+        if ROUNDED:
             total += part * both
         stage, phase = advance(stage, phase, xs.shape[0])
 
-    if QUARTERS:
-        total = _whole(upper, lower, mma)
     if len(adapter) > 0:
         wide: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
         b, low = adapter[0].index(2 * slot + side).permute((1, 0)), adapter[1].index(slot).slice(0, ROWS)
@@ -148,7 +105,7 @@ def _multiply(
             b = b.load(lanes).reshape(WIDTH // 2, 2, low.shape[1]).permute(1, 0, 2).reshape(WIDTH, low.shape[1])
             b = gl.convert_layout(b, lanes)
         total = hopper.warpgroup_mma(b, low.permute((1, 0)), gl.convert_layout(total, wide, assert_trivial=True))
-        _meet()
+        meet()
         mbarrier.arrive(empty.index(gl.where(stage == 0, xs.shape[0], stage) - 1))
     _store(total.to(gl.bfloat16).permute(1, 0), outputs, first, count, 2 * n_tile + side, N, GATED, INTERLEAVED)
     return stage, phase
@@ -164,6 +121,10 @@ def _narrowest(
             ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile, ROWS // 2, LEAST,
             WIDTH, GATED, TRANSPOSED,
         )  # fmt: skip
+    elif ROWS == 128 and WIDTH == 128 and ring[1].dtype.primitive_bitwidth == 8:
+        stage, phase = multiply_upright(
+            ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile, GATED
+        )
     else:
         stage, phase = _multiply(
             ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile, ROWS, WIDTH, GATED,

@@ -213,7 +213,7 @@ def paged_attention(
     splits = min(MOST_SPLITS, triton.cdiv(256, count * layer.heads)) if decoding else 1
     # Nothing is gained where one row's heads fill a program, and a window soon leaves the prompt behind.
     bundles = rows.bundles if 2 * group <= tallest and not window else None
-    shared_splits = 0 if bundles is None else min(MOST_SPLITS, triton.cdiv(256 * BUNDLE, count * layer.heads))
+    shared_splits = 0 if bundles is None else min(MOST_SPLITS, triton.cdiv(128 * BUNDLE, count * layer.heads))
     bundled, slots = None if bundles is None else rows.bundled, splits + shared_splits
     out = query.new_empty(tokens, query_heads, layer.value_width)
     parts, split_totals = out, None
@@ -221,15 +221,17 @@ def paged_attention(
         parts = query.new_empty(tokens, query_heads, slots, layer.value_width, dtype=torch.float32)
         split_totals = query.new_empty(tokens, query_heads, slots, dtype=torch.float32)
 
-    def attend(runs: Tensor | None, items: int, most_new: int, block_m: int, ways: int) -> None:
+    def attend(runs: Tensor | None, items: int, most_new: int, block_m: int, ways: int, stages: int = 3) -> None:
         _attend[triton.cdiv(most_new * group, block_m) * ways, layer.heads, items](
             query, parts, split_totals, sinks if runs is None else None, runs, bundled, *where,
             pool.page_bytes // layer.dtype.itemsize, rows.table.stride(0), *query.stride()[:2], scale, window or 2**30,
             ways, slots, **shape, GROUP=group, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_KEY=block_key,
-            BLOCK_VALUE=block_value, LATENT=layer.latent, num_stages=3, **overlap,
+            BLOCK_VALUE=block_value, LATENT=layer.latent, num_stages=stages, **overlap,
         )  # fmt: skip
 
-    attend(None, count, rows.most_new, 16 if decoding else tallest, splits)
+    # Reading the page table takes stages too: only five keep a second block of keys in flight.
+    deep = decoding and chip.hopper and token_bytes <= 512 and layer.dtype.itemsize == 2
+    attend(None, count, rows.most_new, 16 if decoding else tallest, splits, 5 if deep else 3)
     if bundles is not None:
         block_m = min(tallest, max(16, triton.next_power_of_2(BUNDLE * group)))
         attend(bundles, len(bundles), BUNDLE, block_m, shared_splits)

@@ -21,11 +21,14 @@ def special_tile(
     experts, high, long = projection.weight.data.shape
     width, plain = long if step.endswith("_grad") else high, projection.weight.format == "plain"
     if step.endswith("_grad") or rows > (1024 if step.startswith("dense") else 24 * experts):
-        tile = _stream(128, 256, 128, 6) if step.endswith("_a8") else _stream(128, 256, 64, 6)
+        wide = width % 256 == 0 and not step.startswith("dense")
+        tile = _stream(128, 256 if wide else 128, 128, 6) if step.endswith("_a8") else _stream(128, 256, 64, 6)
     elif plain:
         tile = _stream(64 if step.startswith("dense") else 32, 128, 64, 7)
     elif step in ("up", "down") and rows >= 256 and width % 256 == 0:
         tile = _stream(32, 256, 128, 3)
+    elif step.startswith("dense") and rows > 192:
+        tile = _stream(128, 128, 128, 4)
     else:
         # With few tiles, narrow ones share the weights out more evenly.
         tile = _stream(64 if step.startswith("dense") else 32, 128, 128, 5)

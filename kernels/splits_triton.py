@@ -16,8 +16,11 @@ def _rows(matrix, row, column, rows, width):
 
 @triton.jit
 def _splits(parts, row, column, rows, width, splits, SPLITS: tl.constexpr):
-    """In one load. Given one for each split, Triton rearranges each for the tensor core before it issues the next."""
-    split, row, column = tl.arange(0, SPLITS)[:, None, None], row[None, :, None], column[None, None, :]
+    """[rows, SPLITS, columns], an order in which Triton gives each thread all the splits of its elements.
+
+    Given a load for each split, it would rearrange each for the tensor core before it issued the next.
+    """
+    split, row, column = tl.arange(0, SPLITS)[None, :, None], row[:, None, None], column[None, None, :]
     mask = (split < splits) & (row < rows) & (column < width)
     return tl.load(parts + (split * rows + row) * width + column, mask, other=0.0)
 
@@ -34,13 +37,13 @@ def _sum_splits(
     follow(OVERLAP)
     if b is not None:
         lows = _splits(narrow, row, tl.arange(0, BLOCK_R), rows, rank, splits, SPLITS)
-    total = tl.sum(_splits(parts, row, n, rows, N, splits, SPLITS), 0)
+    total = tl.sum(_splits(parts, row, n, rows, N, splits, SPLITS), 1)
     if b is not None:
         for start in tl.static_range(0, rank, BLOCK_R):
             r = start + tl.arange(0, BLOCK_R)
             if start > 0:
                 b_tile, lows = _rows(b, r, n, rank, N), _splits(narrow, row, r, rows, rank, splits, SPLITS)
-            low_tile = tl.sum(lows, 0).to(b_tile.dtype)
+            low_tile = tl.sum(lows, 1).to(b_tile.dtype)
             if low is not None:
                 mask = (row < rows)[:, None] & (r < tl.where(tl.program_id(0) == 0, rank, 0))[None, :]
                 tl.store(low + row[:, None] * rank + r[None, :], low_tile, mask)

@@ -168,7 +168,8 @@ def test_what_a_graph_cannot_do_runs_as_before_and_says_why(changes, change, rea
 
 
 def sft(folder, **options):
-    config = SFTConfig(**settings(folder, max_steps=1, per_device_train_batch_size=1, max_length=8, **options))
+    options = {"max_steps": 1, "per_device_train_batch_size": 1, "pad_to_multiple_of": None, **options}
+    config = SFTConfig(**settings(folder, **options))
     return SFTTrainer(tiny(num_hidden_layers=1), config, None, exchanges(1), None, tokenizer(), peft_config=lora())
 
 
@@ -197,6 +198,7 @@ def test_a_large_batch_takes_the_graphs_memory_only_if_it_is_short(monkeypatch):
 def test_real_widths_equal_the_eager_layers_and_share_their_memory(format, played, monkeypatch):
     monkeypatch.setattr(layers, "SIZES", (512, 1024))
     widths = {"hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 6}
+    widths["num_experts_per_tok"] = 4  # All of them, so that no rounding flips a choice.
     model = load_model(tiny(dtype=torch.bfloat16, initializer_range=0.02, **widths), lora(r=16), weight_format=format)
     model.train().activation_checkpointing_enable()
     recorded = layers.LayerGraphs(training=True)
