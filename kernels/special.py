@@ -21,7 +21,7 @@ def special_tile(
     experts, high, long = projection.weight.data.shape
     width, plain = long if step.endswith("_grad") else high, projection.weight.format == "plain"
     if step.endswith("_grad") or rows > (1024 if step.startswith("dense") else 24 * experts):
-        wide = width % 256 == 0 and not step.startswith("dense")
+        wide = width % 256 == 0 and rows > 96 * experts and not step.startswith("dense")
         tile = _stream(128, 256 if wide else 128, 128, 6) if step.endswith("_a8") else _stream(128, 256, 64, 6)
     elif plain:
         tile = _stream(64 if step.startswith("dense") else 32, 128, 64, 7)

@@ -92,7 +92,8 @@ def test_a_miss_fails_the_gate(stock, capsys):
     ("name", "keys", "cause"),
     [(("sey", "acc,none"), {}, "no task `sey`. Did you mean `say`?"), (("say", "acc,none"), {}, "no metric `acc,none`"),
      (("pick", "acc,none"), {"rtoll": 1}, "unknown key `rtoll`"), (("pick", "acc,none"), {"limit": -1}, "`limit`"),
-     (("say", "exact_match,none"), {"gen_kwargs": "num_beams=4"}, "num_beams")],
+     (("say", "exact_match,none"), {"gen_kwargs": "num_beams=4"}, "num_beams"),
+     (("say", "exact_match,none"), {"gen_kwargs": "max_gen_toks=0"}, "max_gen_toks must be")],
 )  # fmt: skip
 def test_what_is_unknown_is_named_before_the_model_loads(stock, name, keys, cause, capsys):
     assert gate({name: 0.5}, model_name="./missing", **keys) == 2

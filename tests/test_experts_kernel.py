@@ -202,7 +202,7 @@ def test_a_real_shape_is_right_and_repeats_exactly(format, tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["plain", "fp8"])
-@pytest.mark.parametrize(("tokens", "ranks"), [(5, (8, 0)), (100, (16, 64)), (2500, (24, 16))])
+@pytest.mark.parametrize(("tokens", "ranks"), [(5, (8, 0)), (100, (16, 64)), (300, (16, 16)), (2500, (24, 16))])
 def test_uneven_experts_in_the_streaming_kernel(format, tokens, ranks, poisoned):
     """Last tiles of every width, an expert with no rows, skipped ids, and a depth shorter than the ring."""
     layer = Layer.random(tokens, 9, 2, 512, 256, ranks, torch.bfloat16, format)

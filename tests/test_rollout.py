@@ -13,7 +13,8 @@ from tiny import DEVICE, VOCABULARY, forward_logprobs, lora, pair, stock_greedy,
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from trainer_ext import generate, load_model
-from trainer_ext.rollout import engine, prefill, scheduler
+from trainer_ext.backends import ops
+from trainer_ext.rollout import decoder, engine, prefill, scheduler
 from trainer_ext.rollout.sampling import Row, Sampling
 
 SAMPLE = {"do_sample": True, "top_k": 0, "max_new_tokens": 20, "seed": 3}
@@ -65,9 +66,9 @@ def test_graph_replay_equals_eager_decode(dtype):
     model, lists = load_model(tiny(dtype=dtype), lora()), token_lists(3, 20, 41, 5)
     options = {**SAMPLE, "eos_token_id": None}
     replayed = generate(model, lists, **options)
-    decoder = engine._engines[model.get_base_model()].decoder
-    assert decoder.graphs
-    decoder.graphs, decoder.graphed = {}, False
+    used = engine._engines[model.get_base_model()].decoder
+    assert used.graphs
+    used.graphs, used.graphed = {}, False
     assert generate(model, lists, **options) == replayed
 
 
@@ -119,6 +120,17 @@ def test_running_ahead_of_the_host_changes_nothing(pages, monkeypatch):
     for plain, early in zip(*results, strict=True):
         assert early.tokens == plain.tokens and early.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
         assert torch.equal(torch.cat(early.routes), torch.cat(plain.routes))
+
+
+def test_the_experts_skip_the_rows_that_pad_a_large_batch(monkeypatch):
+    (ours, stock), lists, given_ids = pair(), token_lists(4, 5, 6), []
+    monkeypatch.setattr(decoder, "MOST_UNMASKED", 2)
+    monkeypatch.setattr(ops, "has_graphs", lambda _: True)
+    monkeypatch.setattr(engine.Decoder, "_step_and_capture", engine.Decoder._step)
+    experts = ops.experts
+    monkeypatch.setattr(ops, "experts", lambda x, ids, *rest: given_ids.append(ids) or experts(x, ids, *rest))
+    assert generate(ours, lists, max_new_tokens=6).completion_ids == [stock_greedy(stock, ids, 6) for ids in lists]
+    assert (given_ids[-1] < stock.config.num_experts).sum(1).tolist() == [2, 2, 2, 0]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)

@@ -28,14 +28,14 @@ class Recorded(NamedTuple):
     """
 
     padding: Tensor
-    before_output: Callable[[], None]
+    before_output: Callable[[], None] | None = None
 
 
 _recorded: ContextVar[Recorded | None] = ContextVar("recorded", default=None)
 
 
 @contextmanager
-def recorded(how: Recorded) -> Iterator[None]:
+def recorded(how: Recorded | None) -> Iterator[None]:
     token = _recorded.set(how)
     try:
         yield

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.pages import BUNDLE, PagedRows, Pool
+from ..layers.experts import Recorded, recorded
 from ..layers.peers import Peers
 from ..layers.routing import Routing, routed, stacked
 from ..messages import say_once
@@ -18,8 +19,9 @@ from .attention import Layout, forward
 from .sampling import Sampling, sample
 from .scheduler import Running
 
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 MOST_ROWS = BUCKETS[-1]
+MOST_UNMASKED = 64  # Rows. Padding rows all choose the same experts, and past this they would add whole tiles.
 LEAST_BUNDLED = 64  # Tokens. A shorter prompt is quicker read again than merged in.
 
 
@@ -152,7 +154,9 @@ class Decoder:
         runs = self.bundles[: _most_bundles(self.size)], self.bundled[live]
         rows = PagedRows(self.table[live], shared, lengths, self.starts[: self.size + 1], 1, *runs)
         positions = lengths - 1
-        with routed(Routing()) as routing, self.peers.equal_rows():
+        masked = self.graphed and self.size > MOST_UNMASKED and self.peers.size == 1
+        skipped = Recorded(self.active[live, None] == 0) if masked else None
+        with routed(Routing()) as routing, self.peers.equal_rows(), recorded(skipped):
             logits = forward(model, tokens, positions.long(), partial(self.layout.attend, self.pool, rows))
         seen = None if self.seen is None else self.seen[live]
         written = lengths - self.prompt_lengths[live]
