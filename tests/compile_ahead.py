@@ -102,6 +102,7 @@ def launch_rollout(found):
     norms = Norms(empty(128), empty(128), 1e-6)
     turned = rotary_triton.rotate(query, key, empty(64, 128), empty(64, 128), norms, found)
     norm_triton.rms_norm(empty(64, HIDDEN), empty(HIDDEN), 1e-6, found)
+    norm_triton.sum_and_norm(empty(64, HIDDEN), empty(64, HIDDEN), empty(HIDDEN), 1e-6, found)
     torch.autograd.backward(turned, [torch.empty_like(each) for each in turned])
     forced = empty(64, TOP_K, dtype=torch.int16)
     weights = router_triton.route(empty(64, EXPERTS).requires_grad_(), TOP_K, True, torch.bfloat16, forced)[0]

@@ -14,6 +14,7 @@ from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, T
 
 from trainer_ext import generate, load_model
 from trainer_ext.backends import ops
+from trainer_ext.layers.dense import RMSNorm
 from trainer_ext.rollout import decoder, engine, prefill, scheduler
 from trainer_ext.rollout.sampling import Row, Sampling
 
@@ -25,6 +26,24 @@ def test_greedy_equals_stock_over_many_pages_and_prefill_chunks(monkeypatch):
     ours, stock = pair()
     lists = token_lists(1, 2, 16, 17, 18, 70)
     assert generate(ours, lists, max_new_tokens=36).completion_ids == [stock_greedy(stock, ids, 36) for ids in lists]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "llama"])
+def test_sums_inside_norms_equal_stock_and_yield_to_hooks(family, monkeypatch):
+    model = tiny(family)
+    for name, weight in model.named_parameters():
+        if "layernorm" in name:
+            weight.data.uniform_(0.5, 2)
+    (ours, stock), (prompt,), sums = pair(model, lora(target_parameters=None)), token_lists(9), []
+    of_sum = RMSNorm.of_sum
+    monkeypatch.setattr(RMSNorm, "of_sum", lambda *given: sums.append(1) or of_sum(*given))
+    for fused in (True, False):
+        assert generate(ours, [prompt], max_new_tokens=8).completion_ids == [stock_greedy(stock, prompt, 8)]
+        assert bool(sums) == fused
+        sums.clear()
+        engine.drop_engine(ours.get_base_model())
+        for each in (ours, stock):
+            each.get_decoder().layers[0].register_forward_hook(lambda _, given, out: -out)
 
 
 def test_a_large_adapter_on_the_experts_alone_reaches_the_rollout():

@@ -110,6 +110,9 @@ def test_rms_norm(dtype):
     x, weight = (torch.randn(size, device=DEVICE).to(dtype) for size in ((2, 3, 70), 70))
     wanted = torch.rms_norm(x.double(), [70], weight.double(), 0.1)
     assert error(norm_triton.rms_norm(x, weight, 0.1, CHIP), wanted) < TOLERANCE[dtype]
+    addend = torch.randn(3, 2, 70, device=DEVICE).to(dtype).transpose(0, 1)
+    total, normed = norm_triton.sum_and_norm(x, addend, weight, 0.1, CHIP)
+    assert torch.equal(total, x + addend) and torch.equal(normed, norm_triton.rms_norm(total, weight, 0.1, CHIP))
 
 
 def test_top_k_takes_the_first_of_equals_and_survives_nan():

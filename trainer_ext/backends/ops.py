@@ -144,6 +144,14 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return norm_triton.rms_norm(x, weight, epsilon, _chip(x.device))
 
 
+def sum_and_norm(x: Tensor, addend: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """For a GPU that runs the kernels."""
+    from ..kernels import norm_triton
+
+    with torch.accelerator.device_index(x.device.index):
+        return norm_triton.sum_and_norm(x, addend, weight, epsilon, _chip(x.device))
+
+
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """For a GPU that runs the kernels."""
     from ..kernels import top_k_triton

@@ -40,6 +40,12 @@ class RMSNorm(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             return ops.rms_norm(x.to(self.weight.dtype), self.weight, self.variance_epsilon)
 
+    def of_sum(self, x: Tensor, addend: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum and its norm, without gradients."""
+        if x.dtype == addend.dtype == self.weight.dtype and ops.uses_triton(x.device):
+            return ops.sum_and_norm(x, addend, self.weight, self.variance_epsilon)
+        return (total := x + addend), self(total)
+
 
 def _is_llama_norm(module: nn.Module) -> bool:
     """Families copy that norm under their own names, some with changes. Identical code is the test."""

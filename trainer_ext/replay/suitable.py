@@ -15,7 +15,7 @@ from ..layers.recompute import checkpoint_of
 # Each is tested against stock.
 LAYERS = {"Qwen3MoeDecoderLayer", "MixtralDecoderLayer", "GraniteMoeDecoderLayer", "LlamaDecoderLayer"}
 KNOWN_CODE = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "trainer_ext.")
-KNOWN_HOOKS = ("transformers.utils.output_capturing", "trainer_ext.layers.routing")
+KNOWN_HOOKS = ("transformers.utils.output_capturing", "trainer_ext.layers.routing", "trainer_ext.layers.recompute")
 CHANCES = {"jitter_noise", "attention_dropout", "p"}
 
 

@@ -16,6 +16,7 @@ from ..layers.peers import Peers
 from ..layers.routing import Routing, routed, stacked
 from ..messages import say_once
 from .attention import Layout, forward
+from .residual import sums_in_norms
 from .sampling import Sampling, sample
 from .scheduler import Running
 
@@ -156,7 +157,7 @@ class Decoder:
         positions = lengths - 1
         masked = self.graphed and self.size > MOST_UNMASKED and self.peers.size == 1
         skipped = Recorded(self.active[live, None] == 0) if masked else None
-        with routed(Routing()) as routing, self.peers.equal_rows(), recorded(skipped):
+        with routed(Routing()) as routing, self.peers.equal_rows(), recorded(skipped), sums_in_norms(model):
             logits = forward(model, tokens, positions.long(), partial(self.layout.attend, self.pool, rows))
         seen = None if self.seen is None else self.seen[live]
         written = lengths - self.prompt_lengths[live]
