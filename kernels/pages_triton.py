@@ -1,5 +1,7 @@
 """Attention over paged keys and values, for prefill and decode. `pages.py` has the layout and the twin."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,7 @@ from .pages import PAGE as PAGE_TOKENS
 from .tiles import Chip
 
 PAGE = tl.constexpr(PAGE_TOKENS)
-MOST_SPLITS = 16
+MOST_SPLITS, FEW_ROWS = 16, 64
 LOG2_E = tl.constexpr(1.4426950408889634)
 DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -168,22 +170,27 @@ def _attend(
 @triton.jit(do_not_specialize=["splits", "slots"])
 def _merge(
     parts, split_totals, bundled, out, splits, slots,
-    HEADS: tl.constexpr, VALUE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    HEADS: tl.constexpr, VALUE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One program weighs the splits of one head of one token."""
+    """One program weighs the splits of BLOCK_H heads of one token."""
     follow(OVERLAP)
-    vector, split, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S), tl.arange(0, BLOCK)
+    first = tl.program_id(0).to(tl.int64) * BLOCK_H
+    vector, split = first + tl.arange(0, BLOCK_H)[:, None, None], tl.arange(0, BLOCK_S)[None, :, None]
+    column = tl.arange(0, BLOCK)[None, None, :]
     if bundled is not None:
-        shared = tl.load(bundled + vector // HEADS)
+        shared = tl.load(bundled + first // HEADS)
         splits += tl.cdiv(shared, _shared_split(shared, slots - splits))
-    peak, total, mixed = -1e30, 0.0, tl.zeros((BLOCK,), tl.float32)
+    peak, total = tl.full((BLOCK_H, 1, 1), -1e30, tl.float32), tl.zeros((BLOCK_H, 1, 1), tl.float32)
+    mixed = tl.zeros((BLOCK_H, 1, BLOCK), tl.float32)
     for start in range(0, splits, BLOCK_S):
-        at, taken = (vector * slots + start + split)[:, None], (start + split < splits)[:, None]
-        values = tl.load(parts + at * VALUE + column[None, :], taken & (column < VALUE)[None, :], other=0.0)
+        at, taken = vector * slots + start + split, start + split < splits
+        values = tl.load(parts + at * VALUE + column, taken & (column < VALUE), other=0.0)
         totals = tl.load(split_totals + at, taken, other=-float("inf"))
-        new_peak = tl.maximum(peak, tl.max(totals))
+        new_peak = tl.maximum(peak, tl.max(totals, 1, keep_dims=True))
         shares, decay = tl.exp2(totals - new_peak), tl.exp2(peak - new_peak)
-        peak, total, mixed = new_peak, total * decay + tl.sum(shares), mixed * decay + tl.sum(values * shares, 0)
+        peak, total = new_peak, total * decay + tl.sum(shares, 1, keep_dims=True)
+        mixed = mixed * decay + tl.sum(values * shares, 1, keep_dims=True)
     tl.store(out + vector * VALUE + column, mixed / total, column < VALUE)
 
 
@@ -209,11 +216,14 @@ def paged_attention(
     tallest, block_n = 16 if token_bytes > 1024 else 64, 64
     while block_n > 16 and (3 * block_n + tallest) * token_bytes > chip.shared_memory:
         block_n //= 2
-    # Few rows cannot fill the chip, so their keys are split between programs.
-    splits = min(MOST_SPLITS, triton.cdiv(256, count * layer.heads)) if decoding else 1
+    # Programs split the keys: few rows could not fill the chip, and more would leave its last wave half empty.
+    own_programs, shared_programs = (1024, 64) if count > FEW_ROWS else (256, 128)
+    splits = min(MOST_SPLITS, triton.cdiv(own_programs, count * layer.heads)) if decoding else 1
     # Nothing is gained where one row's heads fill a program, and a window soon leaves the prompt behind.
     bundles = rows.bundles if 2 * group <= tallest and not window else None
-    shared_splits = 0 if bundles is None else min(MOST_SPLITS, triton.cdiv(128 * BUNDLE, count * layer.heads))
+    shared_splits = (
+        0 if bundles is None else min(MOST_SPLITS, triton.cdiv(shared_programs * BUNDLE, count * layer.heads))
+    )
     bundled, slots = None if bundles is None else rows.bundled, splits + shared_splits
     out = query.new_empty(tokens, query_heads, layer.value_width)
     parts, split_totals = out, None
@@ -235,9 +245,12 @@ def paged_attention(
     if bundles is not None:
         block_m = min(tallest, max(16, triton.next_power_of_2(BUNDLE * group)))
         attend(bundles, len(bundles), BUNDLE, block_m, shared_splits)
-    if slots > 1:
-        _merge[(tokens * query_heads,)](
-            parts, split_totals, bundled, out, splits, slots, query_heads, layer.value_width, 8, block_value,
-            num_warps=1, **overlap,
+    # The variant for the other batch sizes is only compiled, so that no later step stalls for it.
+    for many in (False, True) if slots > 1 else ():
+        block_h, block_s = (math.gcd(query_heads, 4), 4) if many else (1, 8)
+        _merge.run(
+            parts, split_totals, bundled, out, splits, slots, query_heads, layer.value_width, block_h, block_s,
+            block_value, num_warps=block_h, **overlap, grid=(tokens * query_heads // block_h,),
+            warmup=many != (count > FEW_ROWS),
         )  # fmt: skip
     return out

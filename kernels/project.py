@@ -72,7 +72,7 @@ def matmul(
         fused = fuses_lora(tile, weight.format, rank)
         low = x.new_empty(rows, rank) if keep or not fused else None
         if not fused:
-            narrow = rank_tile(tile, rank, x.itemsize)
+            narrow = rank_tile(tile, rank, x.itemsize, rows / len(weight.data))
             tiled(x, Weight(a), low, pairs, narrow, chip, gather=step.gather, out_scale=lora_scale)
             a = None
     if tile.kernel == "stream":

@@ -11,7 +11,7 @@ from torch import Tensor
 from .launch_triton import compile_only
 from .operands import Lora, Projection
 
-TOKENS = sorted({size << shift for size in (1, 3) for shift in range(15)})
+TOKENS = sorted({size << shift for size in (1, 3, 5) for shift in range(15)})
 
 
 def _stand_in(tensor: Tensor | None) -> Any:

@@ -14,19 +14,23 @@ def special_tile(
     step: str, rows: int, dtype: torch.dtype, projection: Projection, activation: Activation | None, chip: Chip
 ) -> Tile | None:
     """`step` is named as in the tables."""
-    if step in ("dense", "dense_a8") and rows <= SPLIT_ROWS and dtype.itemsize == 2:
-        return _split(chip.shared_memory)
-    if not (chip.hopper and dtype == torch.bfloat16 and _streams(projection, activation)):
-        return None
     experts, high, long = projection.weight.data.shape
     width, plain = long if step.endswith("_grad") else high, projection.weight.format == "plain"
-    if step.endswith("_grad") or rows > (1024 if step.startswith("dense") else 24 * experts):
+    streams, most_split = chip.hopper and dtype == torch.bfloat16 and _streams(projection, activation), SPLIT_ROWS
+    if streams and step == "dense" and not plain:
+        # Streaming wins early, unless its tiles would be few and deep.
+        most_split = 256 if high <= 2048 and long >= 4096 else 64
+    if step in ("dense", "dense_a8") and rows <= most_split and dtype.itemsize == 2:
+        return _split(chip.shared_memory)
+    if not streams:
+        return None
+    if step in ("up", "down") and not plain and 256 <= rows <= 32 * experts and width % 256 == 0:
+        tile = _stream(32, 256, 128, 3)
+    elif step.endswith("_grad") or rows > (1024 if step.startswith("dense") else 24 * experts):
         wide = width % 256 == 0 and rows > 96 * experts and not step.startswith("dense")
         tile = _stream(128, 256 if wide else 128, 128, 6) if step.endswith("_a8") else _stream(128, 256, 64, 6)
     elif plain:
         tile = _stream(64 if step.startswith("dense") else 32, 128, 64, 7)
-    elif step in ("up", "down") and rows >= 256 and width % 256 == 0:
-        tile = _stream(32, 256, 128, 3)
     elif step.startswith("dense") and rows > 192:
         tile = _stream(128, 128, 128, 4)
     else:

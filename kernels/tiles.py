@@ -65,11 +65,12 @@ def fuses_lora(tile: Tile, format: str, rank: int) -> bool:
     return tile.kernel == "tiled" and rank <= FUSED_RANK and tile.m < 64 and format in ("plain", "bf16", "fp32")
 
 
-def rank_tile(tile: Tile, rank: int, itemsize: int) -> Tile:
+def rank_tile(tile: Tile, rank: int, itemsize: int, rows_per_expert: float = 0) -> Tile:
     """For that pass. Few programs run it, so each keeps as much in flight as the smallest shared memory holds."""
     m, n = min(tile.m, 64), 64 if rank > FUSED_RANK else rank_block(rank)
     if tile.kernel == "stream" and tile.m <= 64 and rank <= 16:
-        return Tile(16, n, 512, 4, 3)  # It runs beside the weights' pass, which makes every load slow.
+        # It runs beside the weights' pass, which makes every load slow.
+        return Tile(32, n, 256, 4, 3) if tile.m == 32 and rows_per_expert > 24 else Tile(16, n, 512, 4, 3)
     return Tile(m, n, 1 << (20480 // ((m + n) * itemsize)).bit_length() - 1, 4, 3)
 
 

@@ -19,7 +19,7 @@ WIDE = {"_matmul", "_lora_grad", "_activation_grad", "_sum_pairs", "_stream"}
 
 def launched_kernels():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "kernels").glob("*_triton.py"))
-    return set(re.findall(r"\b(_\w+)\[", source) + re.findall(r"launch\((_\w+)", source)) & set(
+    return set(re.findall(r"\b(_\w+)(?:\[|\.run\()", source) + re.findall(r"launch\((_\w+)", source)) & set(
         re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source)
     )
 

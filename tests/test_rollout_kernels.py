@@ -62,9 +62,10 @@ def test_sliding_window_and_sinks(attention):
 
 @both
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("window", [None, 40])
-def test_a_run_of_rows_reads_its_prompt_together(attention, dtype, window):
+@pytest.mark.parametrize(("window", "few_rows"), [(None, 64), (40, 64), (None, 0)])
+def test_a_run_of_rows_reads_its_prompt_together(attention, dtype, window, few_rows, monkeypatch):
     """Rows 1 to 3 share 291 tokens, which three programs read. Row 0 has them too, and is in no run."""
+    monkeypatch.setattr(pages_triton, "FEW_ROWS", few_rows)
     layer, sinks, shared = LayerPages(0, 2, 24, 16, dtype), torch.randn(6, device=DEVICE), 291
     pool = Pool(sum(layer.sizes), torch.zeros(1, dtype=torch.int64, device=DEVICE))
     pool.allocate(27).fill_(255)
