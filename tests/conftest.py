@@ -1,11 +1,15 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
+from interpreter import skip_idle_work
 
 # Triton reads this when it is imported. Without a GPU, the kernels run in its interpreter.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        skip_idle_work()
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -87,12 +87,13 @@ def test_loss_and_gradients_equal_stock_as_sizes_and_weights_change(family, play
     assert played == [8] * 4 + [5] * 4
 
 
-def test_several_forwards_before_one_backward_of_which_one_is_too_large(played):
+def test_several_forwards_before_one_backward_of_which_one_is_too_large(played, monkeypatch):
+    monkeypatch.setattr(layers, "SIZES", (4, 8))
     ours, stock, recorded = checkpointed(num_hidden_layers=1)
     with recorded.playing(base_model(ours)):
-        losses = [sum(loss_of(model, 1, length, False) for length in (7, 17, 11, 3)) for model in (ours, stock)]
+        losses = [sum(loss_of(model, 1, length, False) for length in (3, 9, 6, 2)) for model in (ours, stock)]
     torch.testing.assert_close(*map(gradients, (ours, stock), losses), atol=2e-5, rtol=1e-4)
-    assert played == [7, 11, 3, 3, 11, 7]
+    assert played == [3, 6, 2, 2, 6, 3]
 
 
 def test_a_change_of_scale_or_a_broken_step_leaves_nothing_behind():
