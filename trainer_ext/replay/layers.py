@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..backends.device import free_memory
 from ..backends.graphs import Recorder
+from ..layers.forwards import with_forwards
 from ..layers.fused_attention import mixer
 from ..layers.marks import fingerprint, walk
 from ..layers.routing import current_routing, router_hooks
@@ -60,13 +61,8 @@ class LayerGraphs:
             say_once(
                 f"{type(model).__name__}'s layers do not run from CUDA graphs, so small batches wait for the host."
             )
-        for layer in known:
-            layer.forward = partial(self._forward, layer)
-        try:
+        with with_forwards({layer: partial(self._forward, layer) for layer in known}):
             yield
-        finally:
-            for layer in known:
-                del layer.forward
 
     def _forward(self, layer: Any, hidden_states: Tensor, *args: Any, **options: Any) -> Tensor:
         eager = partial(type(layer).forward, layer, hidden_states, *args, **options)

@@ -19,8 +19,8 @@ KNOWN_HOOKS = ("transformers.utils.output_capturing", "trainer_ext.layers.routin
 CHANCES = {"jitter_noise", "attention_dropout", "p"}
 
 
-def is_known(layer: nn.Module) -> bool:
-    return type(layer).__name__ in LAYERS and type(layer).__module__.startswith("transformers.models.")
+def is_known(layer: nn.Module, names: set[str] = LAYERS) -> bool:
+    return type(layer).__name__ in names and type(layer).__module__.startswith("transformers.models.")
 
 
 def checkpoints_plainly(layer: Any) -> bool:

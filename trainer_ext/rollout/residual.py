@@ -8,14 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from ..layers.dense import RMSNorm
-from ..replay.suitable import is_watched
+from ..layers.forwards import with_forwards
+from ..replay.suitable import is_known, is_watched
 
 # Norm, attention, sum, norm, MLP, sum. Each is tested against stock.
 LAYERS = {"Qwen3MoeDecoderLayer", "MixtralDecoderLayer", "LlamaDecoderLayer"}
 
 
 def _is_plain(layer: Any) -> bool:
-    if type(layer).__name__ not in LAYERS or not type(layer).__module__.startswith("transformers.models."):
+    if not is_known(layer, LAYERS):
         return False
     modules = [layer, layer.input_layernorm, layer.post_attention_layernorm]
     replaced = any("forward" in vars(module) for module in modules)
@@ -39,10 +40,6 @@ def sums_in_norms(model: Any) -> Iterator[None]:
     layers, normed = list(getattr(model.get_decoder(), "layers", ())), list[Tensor]()
     if not all(map(_is_plain, layers)):
         layers = []
-    for layer, following in zip(layers, [*layers[1:], None], strict=False):
-        layer.forward = partial(_forward, layer, following, normed)
-    try:
+    pairs = zip(layers, [*layers[1:], None], strict=False)
+    with with_forwards({layer: partial(_forward, layer, following, normed) for layer, following in pairs}):
         yield
-    finally:
-        for layer in layers:
-            del layer.forward
