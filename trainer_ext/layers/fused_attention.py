@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ..backends import ops
 from ..kernels.rotary import Norms
 from .dense import RMSNorm
+from .forwards import is_stock
 
 # Projections, an optional norm per head, and the rotary embedding over the whole head. Each is tested against stock.
 BLOCKS = {"Qwen3MoeAttention", "GraniteMoeAttention", "MixtralAttention", "LlamaAttention"}
@@ -55,6 +56,5 @@ def _forward(block: Any, hidden_states: Tensor, *args: Any, **options: Any) -> A
 
 def use_fused_attention(model: nn.Module) -> None:
     for module in model.modules():
-        kind = type(module)
-        if kind.__name__ in BLOCKS and kind.__module__.startswith("transformers.models."):
+        if is_stock(module, BLOCKS):
             vars(module).setdefault("forward", partial(_forward, module))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backends import ops
+from .forwards import is_stock
 from .routing import current_routing, router_hooks
 
 # Softmax over all experts, top-k, and an optional division by their sum. The value tells whether the weights stay in
@@ -28,7 +29,6 @@ def _forward(router: Any, layer: int, hidden_states: Tensor) -> Any:
 
 def use_fused_routers(model: nn.Module) -> None:
     for module in model.modules():
-        kind, hooks = type(module), router_hooks(module)
-        known = kind.__name__ in ROUTERS and kind.__module__.startswith("transformers.models.")
-        if known and hooks and "forward" not in vars(module):
+        hooks = router_hooks(module)
+        if is_stock(module, ROUTERS) and hooks and "forward" not in vars(module):
             module.forward, hooks.fused = partial(_forward, module, hooks.layer), True

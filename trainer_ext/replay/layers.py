@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ..backends.device import free_memory
 from ..backends.graphs import Recorder
-from ..layers.forwards import with_forwards
+from ..layers.forwards import is_stock, with_forwards
 from ..layers.fused_attention import mixer
 from ..layers.marks import fingerprint, walk
 from ..layers.routing import current_routing, router_hooks
 from ..messages import say_once
 from .pieces import Call, Inputs, Pieces, Play, collector, trace
-from .suitable import active_weights, checkpoints_plainly, is_known, is_watched, obstacle
+from .suitable import LAYERS, active_weights, checkpoints_plainly, is_watched, obstacle
 
 SIZES = (512, 1024, 2048, 3072, 4096, 6144, 8192, 10240, 12288)
 MOST_PRODUCTS = 7e11  # Tokens times active weights. Past this a layer keeps the GPU busy anyway.
@@ -56,7 +56,7 @@ class LayerGraphs:
     @contextmanager
     def playing(self, model: Any) -> Iterator[None]:
         layers = getattr(model.get_decoder(), "layers", ())
-        known = [layer for layer in layers if is_known(layer) and "forward" not in vars(layer)]
+        known = [layer for layer in layers if is_stock(layer, LAYERS) and "forward" not in vars(layer)]
         if not known:
             say_once(
                 f"{type(model).__name__}'s layers do not run from CUDA graphs, so small batches wait for the host."

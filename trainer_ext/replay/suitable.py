@@ -19,10 +19,6 @@ KNOWN_HOOKS = ("transformers.utils.output_capturing", "trainer_ext.layers.routin
 CHANCES = {"jitter_noise", "attention_dropout", "p"}
 
 
-def is_known(layer: nn.Module, names: set[str] = LAYERS) -> bool:
-    return type(layer).__name__ in names and type(layer).__module__.startswith("transformers.models.")
-
-
 def checkpoints_plainly(layer: Any) -> bool:
     """Without offloading, or a policy for what to keep."""
     function = checkpoint_of(layer) if layer.gradient_checkpointing and layer.training else None

@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from ..layers.dense import RMSNorm
-from ..layers.forwards import with_forwards
-from ..replay.suitable import is_known, is_watched
+from ..layers.forwards import is_stock, with_forwards
+from ..replay.suitable import is_watched
 
 # Norm, attention, sum, norm, MLP, sum. Each is tested against stock.
 LAYERS = {"Qwen3MoeDecoderLayer", "MixtralDecoderLayer", "LlamaDecoderLayer"}
 
 
 def _is_plain(layer: Any) -> bool:
-    if not is_known(layer, LAYERS):
+    if not is_stock(layer, LAYERS):
         return False
     modules = [layer, layer.input_layernorm, layer.post_attention_layernorm]
     replaced = any("forward" in vars(module) for module in modules)
