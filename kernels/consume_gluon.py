@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from .ring_gluon import advance, by_rows, meet, silu, swizzled
+from .ring_gluon import advance, by_rows, release, release_held, silu, swizzled
 from .upright_gluon import multiply_upright
 
 STORED_ROWS = gl.constexpr(32)
@@ -68,7 +68,7 @@ def _multiply(
     ROWS: gl.constexpr, WIDTH: gl.constexpr, GATED: gl.constexpr, TRANSPOSED: gl.constexpr,
 ):  # fmt: skip
     """One consumer's half of a tile of at most ROWS rows. Returns the ring's next stage and phase."""
-    ws, xs, _, full, empty = ring
+    ws, xs, _, full, _ = ring
     ROUNDED: gl.constexpr = xs.dtype.primitive_bitwidth == 8
     INTERLEAVED: gl.constexpr = TRANSPOSED and len(scales) > 0
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 32 if ROUNDED else 16])
@@ -90,9 +90,7 @@ def _multiply(
             total = hopper.warpgroup_mma(_decoded(w, scales[0].index(2 * stage + side), mma, TRANSPOSED), x, total)
         else:
             total = hopper.warpgroup_mma(w.permute((1, 0)) if TRANSPOSED else w, x, total)
-        meet()
-        # The adapter's tiles came with the last stage, which is held until they are used.
-        mbarrier.arrive(empty.index(stage), pred=start + xs.shape[2] * len(adapter) // 2 < K)
+        release(ring, adapter, stage, start, K)
         if ROUNDED:
             total += part * both
         stage, phase = advance(stage, phase, xs.shape[0])
@@ -105,8 +103,7 @@ def _multiply(
             b = b.load(lanes).reshape(WIDTH // 2, 2, low.shape[1]).permute(1, 0, 2).reshape(WIDTH, low.shape[1])
             b = gl.convert_layout(b, lanes)
         total = hopper.warpgroup_mma(b, low.permute((1, 0)), gl.convert_layout(total, wide, assert_trivial=True))
-        meet()
-        mbarrier.arrive(empty.index(gl.where(stage == 0, xs.shape[0], stage) - 1))
+        release_held(ring, stage)
     _store(total.to(gl.bfloat16).permute(1, 0), outputs, first, count, 2 * n_tile + side, N, GATED, INTERLEAVED)
     return stage, phase
 

@@ -1,7 +1,8 @@
-"""What the streaming matmul's producer and consumers share: layouts, the step to the ring's next stage, and SiLU."""
+"""What the streaming matmul's producer and consumers share: layouts, the handling of the ring's stages, and SiLU."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 meet = getattr(gl, "barrier", None) or gl.thread_barrier  # Renamed after Triton 3.6.
 
@@ -27,6 +28,20 @@ def instruction(text: gl.constexpr):
 def advance(stage, phase, STAGES: gl.constexpr):
     last = stage == STAGES - 1
     return gl.where(last, 0, stage + 1), phase ^ last.to(gl.int32)
+
+
+@gluon.jit
+def release(ring, adapter, stage, start, K):
+    """Give a stage back to the producer. The adapter's tiles come with the last, which is held until they are used."""
+    meet()
+    mbarrier.arrive(ring[4].index(stage), pred=start + ring[1].shape[2] * len(adapter) // 2 < K)
+
+
+@gluon.jit
+def release_held(ring, stage):
+    """The one before `stage`."""
+    meet()
+    mbarrier.arrive(ring[4].index(gl.where(stage == 0, ring[1].shape[0], stage) - 1))
 
 
 @gluon.jit

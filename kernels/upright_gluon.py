@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from .ring_gluon import advance, by_rows, meet, silu, swizzled
+from .ring_gluon import advance, by_rows, release, release_held, silu, swizzled
 
 ROUNDED = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
@@ -77,22 +77,19 @@ def multiply_upright(
     ring, scales, adapter, outputs, N, K, side, stage, phase, slot, first, count, n_tile, GATED: gl.constexpr
 ):
     """128 rows by 128 columns. Returns the ring's next stage and phase."""
-    ws, xs, _, full, empty = ring
+    ws, xs, _, full, _ = ring
     upper, lower = gl.zeros([64, 128], gl.float32, ROUNDED), gl.zeros([64, 128], gl.float32, ROUNDED)
     for start in range(0, K, 128):
         mbarrier.wait(full.index(stage), phase)
         w, by_column = ws.index(2 * stage + side).permute((1, 0)), scales[0].index(2 * stage + side)
         upper = _add(upper, xs.index(stage), w, scales[1].index(stage), by_column, 0, GATED)
         lower = _add(lower, xs.index(stage), w, scales[1].index(stage), by_column, 64, GATED)
-        meet()
-        # The adapter's tiles came with the last stage, which is held until they are used.
-        mbarrier.arrive(empty.index(stage), pred=start + 64 * len(adapter) < K)
+        release(ring, adapter, stage, start, K)
         stage, phase = advance(stage, phase, xs.shape[0])
 
     upper, lower = _finish(upper, adapter, slot, side, 0), _finish(lower, adapter, slot, side, 64)
     if len(adapter) > 0:
-        meet()
-        mbarrier.arrive(empty.index(gl.where(stage == 0, xs.shape[0], stage) - 1))
+        release_held(ring, stage)
     _store(*upper, outputs, first, count, 2 * n_tile + side, N, GATED)
     _store(*lower, outputs, first + 64, count - 64, 2 * n_tile + side, N, GATED)
     return stage, phase

@@ -126,9 +126,11 @@ def test_dense_projection_with_ragged_edges(format, rank, tile):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["plain", "fp8", "nvfp4"])
-@pytest.mark.parametrize("rows", [64, 1111])
-def test_dense_projection_at_a_real_shape(format, rows):
-    check_dense(rows, 2048, 4096, format, 16)
+@pytest.mark.parametrize(
+    ("rows", "width", "depth"), [(64, 2048, 4096), (200, 2048, 4096), (100, 512, 2048), (1111, 2048, 4096)]
+)
+def test_dense_projection_at_a_real_shape(format, rows, width, depth):
+    check_dense(rows, width, depth, format, 16)
 
 
 def check_dense(rows, width, depth, format, rank, tile=None, bias=False):
@@ -192,7 +194,7 @@ def test_fp8_activations_match_the_twin(tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["plain", "fp8", "nvfp4"])
-@pytest.mark.parametrize("tokens", [64, 3000])
+@pytest.mark.parametrize("tokens", [64, 500, 3000])
 def test_a_real_shape_is_right_and_repeats_exactly(format, tokens):
     layer = Layer.random(tokens, 128, 8, 2048, 768, (16, 16), torch.bfloat16, format)
     layer.check(layer.triton(), layer.twin())
