@@ -168,6 +168,13 @@ def test_what_a_graph_cannot_do_runs_as_before_and_says_why(changes, change, rea
     assert not played and any("CUDA graphs" in line and reason in line for line in caplog.messages)
 
 
+def test_fp32_weights_under_autocast_are_not_blamed_on_the_adapter(played, caplog):
+    ours, _, recorded = checkpointed(num_hidden_layers=1)
+    with recorded.playing(base_model(ours)), torch.autocast(DEVICE.type, torch.float16):
+        loss_of(ours, 1, 2, False)
+    assert not played and "autocast changes their dtype" in caplog.text
+
+
 def sft(folder, **options):
     options = {"max_steps": 1, "per_device_train_batch_size": 1, "pad_to_multiple_of": None, **options}
     config = SFTConfig(**settings(folder, **options))

@@ -104,12 +104,12 @@ def test_bad_input_is_one_message_before_the_weights_load(folder, change, cause,
     assert cause in error.partition("trainer-ext: error: ")[2] and "Traceback" not in error
 
 
-def test_under_accelerate_and_again_from_the_resolved_recipe(folder):
+def test_under_accelerate_and_again_from_the_resolved_recipe(folder, repeatable):
     (folder / "recipe.yaml").write_text(RECIPE + "hub_token: secret-word\nlearning_rate: 1e-2\n")
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "trainer_ext"]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
     env["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # accelerate would take one, and round its sums otherwise.
-    subprocess.run([*launch, "grpo", "--config", "recipe.yaml", "--seed", "7"], check=True, env=env)
+    subprocess.run([*launch, "grpo", "--config", "recipe.yaml", "--seed", "7", repeatable], check=True, env=env)
     assert not any(
         "secret-word" in (folder / "out" / name).read_text() for name in ("run.json", "resolved_recipe.yaml")
     )

@@ -14,7 +14,7 @@ from trainer_ext.cli import main
 
 
 @pytest.mark.parametrize("method", ["sft", "grpo"])
-def test_a_script_and_the_command_train_alike(method, tmp_path, monkeypatch):
+def test_a_script_and_the_command_train_alike(method, tmp_path, monkeypatch, repeatable):
     monkeypatch.chdir(tmp_path)
     saved("model", tiny(dtype=torch.bfloat16))
     for split in ("train", "test"):
@@ -32,6 +32,7 @@ def test_a_script_and_the_command_train_alike(method, tmp_path, monkeypatch):
         "steps",
         "--eval_steps",
         "2",
+        repeatable,
     ]
     flags += ["--reward_funcs", "tiny.even_share", "--num_generations", "2", "--max_completion_length", "4"] * (
         method == "grpo"

@@ -74,7 +74,7 @@ class LayerGraphs:
             self._make_room(layer, x)
             return eager()
         collected, mix = collector.get() or {}, mixer(layer.self_attn, hidden_states, options)
-        if reason := facts.obstacle or self._passing_obstacle(layer, inner, x, collected, mix):
+        if reason := self._passing_obstacle(layer, inner, x, collected, mix) or facts.obstacle:
             say_once(f"Layers do not run from CUDA graphs, so small batches wait for the host: {reason}.")
             return eager()
 
