@@ -27,15 +27,6 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture
-def repeatable(monkeypatch):
-    """The flag under which a GPU sums gradients in a fixed order. What it sets for the process is undone."""
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
-    yield "--full_determinism"
-    torch.use_deterministic_algorithms(False)
-
-
 @pytest.fixture(autouse=True)
 def fresh_state(tmp_path, monkeypatch):
     from trainer_ext.messages import say_once

@@ -104,16 +104,20 @@ def test_bad_input_is_one_message_before_the_weights_load(folder, change, cause,
     assert cause in error.partition("trainer-ext: error: ")[2] and "Traceback" not in error
 
 
-def test_under_accelerate_and_again_from_the_resolved_recipe(folder, repeatable):
-    (folder / "recipe.yaml").write_text(RECIPE + "hub_token: secret-word\nlearning_rate: 1e-2\n")
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1", "-m", "trainer_ext"]
+def test_under_accelerate_and_again_from_the_resolved_recipe(folder):
+    (folder / "recipe.yaml").write_text(
+        RECIPE + "hub_token: secret-word\nlearning_rate: 1e-2\nfull_determinism: true\n"
+    )
+    launch, command = ["-m", "accelerate.commands.launch", "--num_processes", "1"], ["-m", "trainer_ext", "grpo"]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
     env["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # accelerate would take one, and round its sums otherwise.
-    subprocess.run([*launch, "grpo", "--config", "recipe.yaml", "--seed", "7", repeatable], check=True, env=env)
+    subprocess.run([sys.executable, *launch, *command, "--config", "recipe.yaml", "--seed", "7"], check=True, env=env)
     assert not any(
         "secret-word" in (folder / "out" / name).read_text() for name in ("run.json", "resolved_recipe.yaml")
     )
-    assert main(["grpo", "--config", "out/resolved_recipe.yaml", "--output_dir", "again"]) == 0
+    # A new process too: full_determinism sets variables that CUDA's libraries read as they start.
+    again = [sys.executable, *command, "--config", "out/resolved_recipe.yaml", "--output_dir", "again"]
+    subprocess.run(again, check=True, env=env)
     first, second = (PeftModel.from_pretrained(tiny(), name).state_dict() for name in ("out", "again"))
     torch.testing.assert_close(first, second)
     assert all(value.any() for name, value in first.items() if "lora_B" in name)

@@ -1,6 +1,7 @@
 """The scripts that TRL installs, with only the import changed, and their flags given to our command."""
 
 import json
+import os
 import sys
 from importlib import resources
 from pathlib import Path
@@ -11,6 +12,15 @@ from safetensors.torch import load_file
 from tiny import exchanges, saved, tiny
 
 from trainer_ext.cli import main
+
+
+@pytest.fixture
+def repeatable(monkeypatch):
+    """The flag under which a GPU sums gradients in a fixed order. What it sets for the process is undone."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
+    yield "--full_determinism"
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("method", ["sft", "grpo"])
