@@ -64,15 +64,15 @@ def _activation_grad(
 
 
 def activation_grad(
-    grad: Tensor, pre: Tensor, weights: Tensor, pairs: Pairs, activation: Activation
-) -> tuple[Tensor, Tensor, Tensor]:
-    """From the unweighted gradient at the activation's output: gradients of `pre` and `weights`, and that output.
+    grad: Tensor, pre: Tensor, weights: Tensor, grad_weights: Tensor, pairs: Pairs, activation: Activation
+) -> tuple[Tensor, Tensor]:
+    """From the unweighted gradient at the activation's output: the gradient of `pre`, and that output.
 
-    The output is recomputed into `grad`'s own memory.
+    The output is recomputed into `grad`'s own memory. `grad_weights` is filled, except at skipped pairs.
     """
-    grad_pre, grad_weights = torch.empty_like(pre), torch.zeros_like(weights)
+    grad_pre = torch.empty_like(pre)
     launch(_activation_grad, len(grad))(
         grad, pre, grad_pre, weights, grad_weights, pairs.order, pairs.offsets, len(pairs.offsets) - 1,
         grad.shape[1], activation.alpha, activation.limit, KIND=activation.kind, BLOCK=256, num_warps=1,
     )  # fmt: skip
-    return grad_pre, grad_weights, grad
+    return grad_pre, grad

@@ -16,6 +16,7 @@ from .activation_triton import activation_grad
 from .lora_grad_triton import lora_grad
 from .operands import Activation, Projection
 from .pairs_triton import Pairs, sort_pairs, sum_pairs
+from .plans import Later, planned
 from .project import STEPS, Product, Step, matmul
 from .special import special_tile
 from .tiles import Tiles
@@ -31,7 +32,7 @@ class Launcher:
 
     def __call__(
         self, name: str, x: Tensor, projection: Projection, pairs: Pairs | None,
-        activation: Activation | None = None, keep: bool = False, later: list[Any] | None = None,
+        activation: Activation | None = None, keep: bool = False, later: Later | None = None,
     ) -> Product:  # fmt: skip
         step = Step(gather=True, activation=activation) if activation else STEPS[name]
         weight, lora, _ = projection
@@ -54,7 +55,7 @@ def experts(
     x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
     factors = [factor for side in (up, down) for factor in (side.lora[:2] if side.lora else (None, None))]
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weights, *factors))
-    later: list[Callable[[], Any]] = []
+    later: Later = []
     y = _Experts.apply(x, weights, *factors, ids, up, down._replace(bias=None), activation, run, keep, later)
     # Backward needs nothing from these, so a checkpoint's recomputation has usually stopped by now.
     if before_output:
@@ -82,37 +83,61 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, *rest: Any) -> Tensor:
         ids, up, down, activation, run, keep, later = rest[4:]
-        pairs = sort_pairs(ids, up.weight.shape[0], run.tiles.chip)
-        hidden = run("up", x, _packed(up, x.dtype), pairs, activation, keep)
-        result = run("down", hidden.out, _packed(down, x.dtype), pairs, keep=keep, later=later)
+        sides = _packed(up, x.dtype), _packed(down, x.dtype)
+        y, pre, up_low, down_low, *order = planned(
+            _forward, x, ids, weights, *sides, activation, run, keep, later=later
+        )
         if keep:
-            ctx.save_for_backward(x, weights, hidden.pre, hidden.low, result.low)
-            ctx.ids, ctx.pairs, ctx.sides, ctx.activation, ctx.run = ids, pairs, (up, down), activation, run
-        y = torch.empty_like(x)
-        later.append(partial(sum_pairs, result.out, ids, weights, pairs, y, run.tiles.chip))
+            ctx.save_for_backward(x, weights, pre, up_low, down_low)
+            ctx.ids, ctx.order, ctx.sides, ctx.activation, ctx.run = ids, order, (up, down), activation, run
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, pre, up_low, down_low = ctx.saved_tensors
-        ids, pairs, grad = ctx.ids, ctx.pairs, grad.contiguous()
-        up, down = (_packed(side._replace(bias=None), x.dtype) for side in ctx.sides)
-        up_type, down_type = (side.lora and side.lora.a.dtype for side in ctx.sides)
-        grads: list[Tensor | None] = [None] * 4
-        grad_hidden, _, low = ctx.run("down_grad", grad, down, pairs, keep=True)
-        grad_pre, grad_weights, hidden = activation_grad(grad_hidden, pre, weights, pairs, ctx.activation)
-        if down.lora:
-            grads[2] = lora_grad(low, hidden, pairs, down_type, gather=False, weights=weights)
-            grads[3] = lora_grad(down_low, grad, pairs, down_type, gather=True, weights=weights)
-        del grad_hidden, hidden
-        grad_rows, _, low = ctx.run("up_grad", grad_pre, up, pairs, keep=True)
-        if up.lora:
-            grads[0] = lora_grad(low, x, pairs, up_type, gather=True)
-            grads[1] = lora_grad(up_low, grad_pre, pairs, up_type, gather=False)
-        del grad_pre
-        grad_x = sum_pairs(grad_rows, ids, None, pairs, torch.empty_like(x), ctx.run.tiles.chip)
+        x, weights, *kept = ctx.saved_tensors
+        sides = [_packed(side._replace(bias=None), x.dtype) for side in ctx.sides]
+        dtypes = tuple(side.lora and side.lora.a.dtype for side in ctx.sides)
+        pairs, grad_weights = Pairs._make([*ctx.order, ctx.ids.shape[1]]), torch.zeros_like(weights)
+        grad_x, *grads = planned(
+            _backward, grad.contiguous(), grad_weights, x, ctx.ids, weights, *kept, pairs, *sides, dtypes,
+            ctx.activation, ctx.run,
+        )  # fmt: skip
         return grad_x, grad_weights, *grads, *[None] * 7
+
+
+def _forward(
+    x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation, run: Launcher,
+    keep: bool, later: Later,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    pairs = sort_pairs(ids, up.weight.shape[0], run.tiles.chip)
+    hidden = run("up", x, up, pairs, activation, keep)
+    result = run("down", hidden.out, down, pairs, keep=keep, later=later)
+    y = torch.empty_like(x)
+    later.append(partial(sum_pairs, result.out, ids, weights, pairs, y, run.tiles.chip))
+    return y, hidden.pre, hidden.low, result.low, *pairs[:4]
+
+
+def _backward(
+    grad: Tensor, grad_weights: Tensor, x: Tensor, ids: Tensor, weights: Tensor, pre: Tensor, up_low: Any,
+    down_low: Any, pairs: Pairs, up: Projection, down: Projection, dtypes: tuple[torch.dtype, torch.dtype],
+    activation: Activation, run: Launcher, later: Later,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    """The gradients of x and of the four factors. `grad_weights` comes as zeros, and is filled."""
+    grads: list[Tensor | None] = [None] * 4
+    low: Any
+    grad_hidden, _, low = run("down_grad", grad, down, pairs, keep=True)
+    grad_pre, hidden = activation_grad(grad_hidden, pre, weights, grad_weights, pairs, activation)
+    if down.lora:
+        grads[2] = lora_grad(low, hidden, pairs, dtypes[1], gather=False, weights=weights)
+        grads[3] = lora_grad(down_low, grad, pairs, dtypes[1], gather=True, weights=weights)
+    del grad_hidden, hidden
+    grad_rows, _, low = run("up_grad", grad_pre, up, pairs, keep=True)
+    if up.lora:
+        grads[0] = lora_grad(low, x, pairs, dtypes[0], gather=True)
+        grads[1] = lora_grad(up_low, grad_pre, pairs, dtypes[0], gather=False)
+    del grad_pre
+    return sum_pairs(grad_rows, ids, None, pairs, torch.empty_like(x), run.tiles.chip), *grads
 
 
 def dense(x: Tensor, projection: Projection, run: Launcher) -> Tensor:
@@ -120,14 +145,18 @@ def dense(x: Tensor, projection: Projection, run: Launcher) -> Tensor:
     factors = projection.lora[:2] if projection.lora else (None, None)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *factors)):
         return _Dense.apply(x.contiguous(), *factors, projection, run)
-    return run("dense", x.contiguous(), _packed(projection, x.dtype), None).out
+    return planned(_project, x.contiguous(), _packed(projection, x.dtype), run, "dense", False)[0]
+
+
+def _project(x: Tensor, projection: Projection, run: Launcher, name: str, keep: bool, _: Later) -> Product:
+    return run(name, x, projection, None, keep=keep)
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, projection: Projection, run: Launcher) -> Tensor:
         projection = _packed(projection, x.dtype)
-        y, _, low = run("dense", x, projection, None, keep=True)
+        y, _, low = planned(_project, x, projection, run, "dense", True)
         ctx.projection, ctx.run = projection._replace(bias=None), run
         if projection.lora:
             ctx.save_for_backward(x, low)
@@ -137,7 +166,7 @@ class _Dense(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, saved = grad.contiguous(), ctx.saved_tensors
-        grad_x, _, grad_low = ctx.run("dense_grad", grad, ctx.projection, None, keep=True)
+        grad_x, _, grad_low = planned(_project, grad, ctx.projection, ctx.run, "dense_grad", True)
         if not saved:
             return grad_x, None, None, None, None
         x, low = saved

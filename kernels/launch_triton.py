@@ -14,10 +14,21 @@ import triton
 import triton.language as tl
 
 compile_only: ContextVar[bool] = ContextVar("compile_only", default=False)
+# After each launch, it is given a quicker function for the same launch, and that function's arguments.
+listener: ContextVar[Callable[[Any, list[Any]], None] | None] = ContextVar("listener", default=None)
 
 
 def launch(kernel: Any, *grid: int) -> Callable[..., None]:
-    return partial(kernel.run, grid=grid, warmup=compile_only.get())
+    run = partial(kernel.run, grid=grid, warmup=compile_only.get())
+    if not (listen := listener.get()):
+        return run
+
+    def heard(*arguments: Any, **options: Any) -> None:
+        compiled = run(*arguments, **options)  # The interpreter gives None.
+        named = [options[name] for name in kernel.arg_names[len(arguments) :]]
+        listen(compiled[(*grid, 1, 1)[:3]] if compiled else run, [*arguments, *named])
+
+    return heard
 
 
 @triton.jit

@@ -148,7 +148,7 @@ def ring_stages(tile: Tile, depth: int, weight_bytes: int, itemsize: int, rank: 
     return stages, slots
 
 
-@dataclass
+@dataclass(eq=False)
 class Tiles:
     """The tiles of one shape on one chip. `measured` maps a step to tiles by mean rows per expert.
 
