@@ -56,9 +56,9 @@ def _kind(operand: Any, tensors: list[Tensor]) -> Hashable:
 def _play(calls: list[_Call], slots: dict[int, Tensor], device: torch.device) -> Any:
     result = None
     for call in calls:
+        arguments = call.arguments.copy()  # This lets go of the last call's tensors, so it comes first.
         for slot, shape, dtype in call.new:
             slots[slot] = torch.empty(shape, dtype=dtype, device=device)
-        arguments = call.arguments.copy()
         for place, slot, change in call.holes:
             arguments[place] = change(slots[slot]) if change else slots[slot]
         result = call.function(*arguments)
