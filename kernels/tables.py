@@ -88,6 +88,8 @@ def _say_skipped(path: Path, reason: str) -> None:
 
 @cache
 def load_tiles(shape: Shape, chip: Chip, itemsize: int, user_folder: Path) -> Tiles:
+    if itemsize == 4 and shape.format != "fp32":
+        return Tiles(shape, chip, itemsize, {})  # A quantised format's tables hold tiles for the tensor cores.
     match = find_table(shape, chip.name, user_folder)
     name = file_name(shape, chip.name).removesuffix(".json")
     source = "the heuristic" if match.path is None else f"{match.path} ({match.kind} match)"

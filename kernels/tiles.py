@@ -177,6 +177,10 @@ class Tiles:
         load = rows / max(1, self.shape.experts)
         if entries := self.measured.get(step):
             wanted = entries[min(entries, key=lambda measured: abs(math.log(measured / load)))]
+        elif self.itemsize == 4 and not step.endswith("_a8"):
+            # fp32 products run without tensor cores, whatever the weights. Large tiles would spill, and the driver sets
+            # aside a kernel's spill for every thread that the chip can hold: gigabytes.
+            wanted = heuristic(step, load, replace(self.shape, format="fp32"))
         else:
             wanted = heuristic(step, load, self.shape)
         tile = fit(wanted, self.chip.shared_memory, stored_as(step, self.shape), rank, self.itemsize)

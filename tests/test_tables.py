@@ -87,6 +87,13 @@ def test_tiles_shrink_to_a_gb10s_shared_memory(format, measured, caplog):
     assert caplog.text.count("shrink to fit") == 1
 
 
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "mxfp4"])
+def test_fp32_activations_take_fp32s_small_tiles_whatever_the_weights(format, tmp_path):
+    tiles = load_tiles(Shape(128, 768, 0, format), Chip(H100, 232_448), 4, tmp_path)
+    picked = {tiles.pick(step, rows, 16) for step in ("up", "down_grad") for rows in (8, 10**6)}
+    assert picked == {Tile(16, 64, 32, 4, 2), Tile(64, 64, 32, 4, 2)}
+
+
 def test_the_shipped_tables_are_whole_and_measured_on_their_own_device():
     contents = {path.name: read_table(path) for path in tables.SHIPPED.glob("*.json")}
     shapes = [Shape(128, 384), *(Shape(128, 768, 0, format) for format in ("bf16", "fp8", "nvfp4"))]
