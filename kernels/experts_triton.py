@@ -84,12 +84,13 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weights: Tensor, *rest: Any) -> Tensor:
         ids, up, down, activation, run, keep, later = rest[4:]
         sides = _packed(up, x.dtype), _packed(down, x.dtype)
-        y, pre, up_low, down_low, *order = planned(
+        y, pre, up_low, down_low, *sorting = planned(
             _forward, x, ids, weights, *sides, activation, run, keep, later=later
         )
         if keep:
             ctx.save_for_backward(x, weights, pre, up_low, down_low)
-            ctx.ids, ctx.order, ctx.sides, ctx.activation, ctx.run = ids, order, (up, down), activation, run
+            pairs = Pairs._make([*sorting, ids.shape[1]])
+            ctx.ids, ctx.pairs, ctx.sides, ctx.activation, ctx.run = ids, pairs, (up, down), activation, run
         return y
 
     @staticmethod
@@ -98,9 +99,9 @@ class _Experts(torch.autograd.Function):
         x, weights, *kept = ctx.saved_tensors
         sides = [_packed(side._replace(bias=None), x.dtype) for side in ctx.sides]
         dtypes = tuple(side.lora and side.lora.a.dtype for side in ctx.sides)
-        pairs, grad_weights = Pairs._make([*ctx.order, ctx.ids.shape[1]]), torch.zeros_like(weights)
+        grad_weights = torch.zeros_like(weights)
         grad_x, *grads = planned(
-            _backward, grad.contiguous(), grad_weights, x, ctx.ids, weights, *kept, pairs, *sides, dtypes,
+            _backward, grad.contiguous(), grad_weights, x, ctx.ids, weights, *kept, ctx.pairs, *sides, dtypes,
             ctx.activation, ctx.run,
         )  # fmt: skip
         return grad_x, grad_weights, *grads, *[None] * 7

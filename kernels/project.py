@@ -1,6 +1,5 @@
 """One projection as kernel launches: the adapter's narrow pass, and the matmul that suits the tile."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from .codes_triton import round_to_fp8
 from .matmul_triton import tiled
 from .operands import NO_ACTIVATION, Activation, Lora, Projection, Weight
 from .pairs_triton import Pairs
+from .plans import Later
 from .splits_triton import sum_splits
 from .tiles import Chip, Tile, fuses_lora, rank_tile, split_depth
 
@@ -49,7 +49,7 @@ class Product(NamedTuple):
 
 def matmul(
     x: Tensor, projection: Projection, pairs: Pairs | None, step: Step, tile: Tile, chip: Chip,
-    *, keep: bool = False, fp8_activations: bool = False, later: list[Callable[[], None]] | None = None,
+    *, keep: bool = False, fp8_activations: bool = False, later: Later | None = None,
 ) -> Product:  # fmt: skip
     """Apply a projection to contiguous `x`. Its adapter must be packed. With no `pairs`, there is one expert.
 

@@ -19,6 +19,7 @@ CHIP = Chip("interpreter", 2**18) if DEVICE.type == "cpu" else chip(detect(DEVIC
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 # Triton's interpreter computes bf16 wrongly.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+HALF = torch.float16 if DEVICE.type == "cpu" else torch.bfloat16
 
 
 def error(actual, expected):
@@ -76,10 +77,13 @@ class Layer:
                 found |= {f"{name} A": side.lora.a, f"{name} B": side.lora.b}
         return found
 
-    def triton(self, **options):
+    def launcher(self, **options):
         count, _, width = self.down.weight.shape
         shape = Shape(count, width, format=table_format(self.down.weight.format, self.x.dtype))
-        run = launcher(shape, self.x.dtype, **options)
+        return launcher(shape, self.x.dtype, **options)
+
+    def triton(self, run=None, **options):
+        run = run or self.launcher(**options)
         from trainer_ext.kernels.experts_triton import experts
 
         return experts(self.x, self.ids, self.weights, self.up, self.down, self.activation, run)

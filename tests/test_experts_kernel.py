@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import CHIP, DEVICE, DTYPES, TOLERANCE, Layer, error, launcher, projection
+from kernel_cases import CHIP, DEVICE, DTYPES, HALF, TOLERANCE, Layer, error, launcher, projection
 
 from trainer_ext.backends import ops
 from trainer_ext.kernels.codes import decode, encode, round_activations
@@ -15,7 +15,6 @@ from trainer_ext.kernels.tiles import Shape, Tile
 
 both = pytest.mark.parametrize("op", [Layer.triton, Layer.twin], ids=["triton", "twin"])
 FORMATS = ["fp8", "nvfp4", "mxfp4"]
-HALF = torch.float16 if DEVICE.type == "cpu" else torch.bfloat16
 
 
 @both

@@ -7,30 +7,18 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from kernel_cases import DEVICE, Layer, launcher, projection
+from kernel_cases import DEVICE, HALF, Layer, launcher, projection
 from torch.utils.checkpoint import checkpoint
 
-from trainer_ext.backends.ops import table_format
 from trainer_ext.kernels.operands import Weight
 from trainer_ext.kernels.tiles import Shape
 
 pytest.importorskip("triton")
 from trainer_ext.kernels import experts_triton
 
-HALF = torch.float16 if DEVICE.type == "cpu" else torch.bfloat16
 SMALL = {"tokens": 7, "experts": 3, "hidden": 32, "width": 16}
 # On Hopper these take the streaming matmul, whose weights come through descriptors.
 STREAMED = {"tokens": 2500, "experts": 4, "hidden": 256, "width": 128, "ranks": (16, 16), "dtype": torch.bfloat16}
-
-
-def runner(layer, **options):
-    count, _, width = layer.down.weight.shape
-    format = table_format(layer.down.weight.format, layer.x.dtype)
-    return launcher(Shape(count, width, format=format), layer.x.dtype, **options)
-
-
-def through(layer, run):
-    return experts_triton.experts(*vars(layer).values(), run)
 
 
 @pytest.fixture
@@ -41,9 +29,9 @@ def projections():
 
 
 def learned(**sizes):
-    run = runner(Layer.random(**sizes))
+    run = Layer.random(**sizes).launcher()
     for _ in range(2):
-        (layer := Layer.random(**sizes)).results(through(layer, run))
+        (layer := Layer.random(**sizes)).results(layer.triton(run))
     return run
 
 
@@ -58,12 +46,12 @@ def learned(**sizes):
     ],
 )
 def test_other_layers_follow_the_plan_and_get_the_same_bits(sizes, rounded, projections):
-    run = runner(Layer.random(**sizes), fp8_activations=rounded)
+    run = Layer.random(**sizes).launcher(fp8_activations=rounded)
     for expected in (4, 4, 0):
         layer = Layer.random(**sizes)
         layer.ids[::3, 0] = sizes["experts"]
         projections.reset_mock()
-        results = layer.results(through(layer, run))
+        results = layer.results(layer.triton(run))
         assert projections.call_count == expected
         torch.testing.assert_close(results, layer.results(layer.triton(fp8_activations=rounded)), atol=0, rtol=0)
 
@@ -93,28 +81,28 @@ def test_operands_of_another_kind_do_not_follow_it():
         replace(layer, up=layer.up._replace(weight=Weight(data.mT.contiguous().mT))),
         replace(layer, up=layer.up._replace(weight=Weight(unaligned))),
     ):
-        other.check(through(other, run))
+        other.check(other.triton(run))
 
 
 def test_no_plan_is_made_from_operands_that_share_memory():
-    run = runner(Layer.random(**SMALL))
+    run = Layer.random(**SMALL).launcher()
     for _ in range(2):
-        through(layer := Layer.random(**SMALL), run).backward(layer.x.detach())
-    layer.check(through(layer, run))
+        (layer := Layer.random(**SMALL)).triton(run).backward(layer.x.detach())
+    layer.check(layer.triton(run))
 
 
 def test_a_recomputation_that_stops_early_leaves_no_half_plan():
-    run = runner(Layer.random(**SMALL))
+    run = Layer.random(**SMALL).launcher()
     for _ in range(2):
         layer = Layer.random(**SMALL)
-        layer.check(checkpoint(through, layer, run, use_reentrant=False))
+        layer.check(checkpoint(layer.triton, run, use_reentrant=False))
 
 
 def test_a_plan_keeps_no_tensor_alive():
-    run, watched = runner(Layer.random(**SMALL)), []
+    run, watched = Layer.random(**SMALL).launcher(), []
     for _ in range(3):
         layer = Layer.random(**SMALL)
-        tensors = [layer.x, layer.up.weight.data, *layer.results(through(layer, run)).values()]
+        tensors = [layer.x, layer.up.weight.data, *layer.results(layer.triton(run)).values()]
         watched += [weakref.ref(each.untyped_storage()) for each in tensors]
     del layer, tensors
     gc.collect()
@@ -124,10 +112,10 @@ def test_a_plan_keeps_no_tensor_alive():
 @pytest.mark.gpu
 def test_a_plan_frees_its_work_space_as_early_as_the_op_does():
     layer, peaks = Layer.random(**STREAMED), []
-    run = runner(layer)
+    run = layer.launcher()
     for _ in range(3):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        layer.results(through(layer, run))
+        layer.results(layer.triton(run))
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert max(peaks[1:]) <= peaks[0]
