@@ -30,6 +30,7 @@ def test_the_engine_samples_from_each_steps_policy(tmp_path, temperature, sleeps
     trainer = colocated(tmp_path, base, temperature=temperature, vllm_enable_sleep_mode=sleeps)
     engine = trainer._served.server.llm
     assert engine.asleep == sleeps and "RANK" not in os.environ
+    assert (engine.options["max_num_seqs"], engine.options["max_num_batched_tokens"]) == (4, 4096)
     trainer.train()
     assert all(weight.abs().max() > 0.01 for weight in adapter_weights(trainer.model).values())
     assert max(logged(trainer, "mismatch/max_logprob_gap")) < 1e-3

@@ -1,9 +1,12 @@
 """`use_vllm` against a stand-in for the server."""
 
+import base64
 import socket
+import traceback
 
 import pytest
 import torch
+import trl
 from tiny import adapter_weights, even_share, logged, lora, prompts, settings, tiny, tokenizer
 from transformers import TrainerCallback
 from trl.generation import vllm_client
@@ -13,12 +16,12 @@ from trainer_ext import GRPOConfig, GRPOTrainer, load_model
 from trainer_ext.kernels.codes import decode
 from trainer_ext.messages import ServerError
 from trainer_ext.rollout.sampling import Row, Sampling
-from trainer_ext.training import served
+from trainer_ext.training import policy_check, served
 
 
 @pytest.fixture(autouse=True)
 def short_probes(monkeypatch):
-    monkeypatch.setattr(served, "PROBE_TOKENS", 8)
+    monkeypatch.setattr(policy_check, "PROBE_TOKENS", 8)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
@@ -69,6 +72,60 @@ def test_a_server_with_another_policy_stops_the_run_before_its_first_step(tmp_pa
         with pytest.raises(ServerError, match=cause):
             trainer.train()
     torch.testing.assert_close(adapter_weights(trainer.model), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dropped", ["q_proj", "v_proj"])
+def test_a_server_that_ignores_one_dense_target_is_named(tmp_path, dropped):
+    with StandIn(model(), f"drops {dropped}") as server:
+        trainer = build(tmp_path, server.url)
+        for name, weight in trainer.model.named_parameters():
+            if "lora_B" in name:
+                weight.data.zero_()
+        with pytest.raises(ServerError, match=f"apply its {dropped} part"):
+            trainer.train()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_server_that_drifts_later_stops_the_run(tmp_path, dropout):
+    class Drift(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            server.fault = "drops experts"
+
+    with StandIn(model()) as server:
+        trainer = build(tmp_path, server.url, tiny(num_hidden_layers=3, mlp_only_layers=[0], attention_dropout=dropout),
+                        learning_rate=0.5)  # fmt: skip
+        trainer.add_callback(Drift())
+        with pytest.raises(ServerError, match="their KL is"):
+            trainer.train()
+    assert trainer.state.global_step == 1
+
+
+def test_routes_that_the_server_did_not_record_are_not_replayed(tmp_path, caplog):
+    with StandIn(model(), "zero routes") as server:
+        trainer = build(tmp_path, server.url, max_steps=1)
+        trainer.train()
+    assert logged(trainer, "mismatch/max_logprob_gap")[0] < 1e-3 and "Routing is not replayed" in caplog.text
+
+
+def test_a_login_in_the_url_is_sent_and_never_shown(tmp_path):
+    with StandIn(model(), "no updates") as server:
+        trainer = build(tmp_path, server.url.replace("//", "//me:hunter%402@"))
+        with pytest.raises(ServerError, match=r"--host 127\.0\.0\.1") as raised:
+            trainer.train()
+    assert server.logins == {"Basic " + base64.b64encode(b"me:hunter@2").decode()}
+    assert "hunter" not in "".join(traceback.format_exception(raised.value))
+    with pytest.raises(ValueError, match="must be like") as raised:
+        build(tmp_path, "ftp://me:" + "hunter" + "@127.0.0.1:1")
+    assert "hunter" not in str(raised.value)
+
+
+def test_trls_config_keeps_its_importance_sampling_mode_with_vllm(tmp_path):
+    with StandIn(model()) as server:
+        options = settings(tmp_path, use_vllm=True, vllm_mode="server", vllm_server_base_url=server.url)
+        config = trl.GRPOConfig(**options, num_generations=2, max_completion_length=None)
+        trainer = GRPOTrainer(tiny(max_position_embeddings=60), even_share, config, prompts(), None, tokenizer(),
+                              peft_config=lora())  # fmt: skip
+    assert trainer.vllm_importance_sampling_mode == "sequence_mask"
 
 
 def test_an_evaluation_sends_the_adapter_once(tmp_path):

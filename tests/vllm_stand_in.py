@@ -32,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
                 self.answer(200, getattr(server, self.path.removeprefix("/v1/"))(**body))
 
     def answer(self, status, body):
+        self.server.logins.add(self.headers["Authorization"])
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
@@ -51,9 +52,11 @@ class Engine:
         for key in (key for key in tensors if key.endswith(".lora_A.weight")):
             change = tensors[key.replace("lora_A", "lora_B")] @ tensors[key] * config["lora_alpha"] / config["r"]
             path = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            if self.fault and self.fault.removeprefix("drops ") in path.split("."):
+                continue
             if ".experts." not in path:
                 model.get_parameter(f"{path}.weight").add_(change)
-            elif self.fault != "drops experts":
+            else:
                 owner, expert, name = path.rsplit(".", 2)
                 stack = model.get_submodule(owner)
                 gate, up = stack.gate_up_proj[int(expert)].chunk(2)
@@ -84,7 +87,7 @@ class Engine:
         for hook in hooks:
             hook.remove()
         reason = "abort" if self.fault == "aborts" else "stop" if tokens[-1] in stop_token_ids else "length"
-        return tokens, scores, reason, routes[:at]
+        return tokens, scores, reason, np.zeros_like(routes[:at]) if self.fault == "zero routes" else routes[:at]
 
 
 class StandIn(Engine, ThreadingHTTPServer):
@@ -94,6 +97,7 @@ class StandIn(Engine, ThreadingHTTPServer):
         Engine.__init__(self, *args, **kwargs)
         ThreadingHTTPServer.__init__(self, ("127.0.0.1", 0), Handler)
         self.lock, self.closed = threading.Lock(), threading.Event()
+        self.logins = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 

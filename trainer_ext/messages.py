@@ -1,34 +1,61 @@
-"""How the library speaks to its user: an error for bad input, and log lines that appear once."""
+"""How the library speaks to its user: errors for bad input, and log lines that appear once.
+
+Both often quote the user's text, so both escape whatever a terminal would obey.
+"""
 
 import logging
 import re
 from functools import cache
 from typing import Any
 
-logger = logging.getLogger("trainer_ext")
-
-
-class InputError(ValueError):
-    """Something that the user gave cannot be used. The command prints the message with no traceback."""
-
-
-class RewardError(RuntimeError):
-    """A reward function raised. Its own error is the cause."""
-
-
-class ServerError(RuntimeError):
-    """vLLM is down, stalls, or serves something other than the trainer's policy."""
+# Control characters other than tab and newline, bidirectional overrides, and lone surrogates, which cannot be encoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(value: Any) -> Any:
-    """Text, or lists and mappings of it, with control characters spelt out so that a terminal cannot obey them."""
+    """Return text, or lists and mappings of it, with control characters spelled out."""
     if isinstance(value, str):
-        return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", value)
+        return _UNPRINTABLE.sub(lambda found: _escape(found[0]), value)
     if isinstance(value, dict):
-        return {key: printable(item) for key, item in value.items()}
-    return [printable(item) for item in value] if isinstance(value, list) else value
+        return {printable(key): printable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [printable(item) for item in value]
+    return value
+
+
+def _escape(character: str) -> str:
+    code = ord(character)
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+
+class _PrintableError(Exception):
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class InputError(_PrintableError, ValueError):
+    """Something that the user gave cannot be used. The command prints the message with no traceback."""
+
+
+class RewardError(_PrintableError, RuntimeError):
+    """A reward function failed. If it raised, its own error is the cause."""
+
+
+class ServerError(_PrintableError, RuntimeError):
+    """vLLM is down, stalls, or serves something other than the trainer's policy."""
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = None
+    return True
+
+
+logger = logging.getLogger("trainer_ext")
+logger.addFilter(_escape_record)
 
 
 @cache
 def say_once(message: str, level: int = logging.WARNING) -> None:
+    """Log `message`, unless this run has logged it already."""
     logger.log(level, message)

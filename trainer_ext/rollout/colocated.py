@@ -1,6 +1,7 @@
 """Rollouts from a vLLM engine in this process. It reads its own copy of the weights, and gets only adapters."""
 
 import inspect
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from ..messages import ServerError
 from .sampling import Row, Sampling
-from .server import fill_row, sampling_fields
+from .vllm_protocol import fill_row, sampling_fields
 
 
 class Colocated:
@@ -24,6 +25,7 @@ class Colocated:
         clear_device_cache()
         self.llm = LLM(enable_lora=True, distributed_executor_backend="external_launcher", **options)
         self.sleeps, self.loads = bool(options.get("enable_sleep_mode")), 0
+        self.max_model_len = options.get("max_model_len")
         self.requests: dict[str, Any] = {}
         self._rest()
 
@@ -53,6 +55,8 @@ class Colocated:
     def roll_out(self, adapter: str, rows: list[Row], how: Sampling, expert_layers: list[int]) -> None:
         from vllm import SamplingParams
 
+        # A tool's result can take a later turn's prompt past the limit. That turn stays empty, and ends the episode.
+        rows = [row for row in rows if len(row.prompt) < (self.max_model_len or math.inf)]
         prompts = [{"prompt_token_ids": list(row.prompt)} for row in rows]
         settings = [SamplingParams(**sampling_fields(row, how), detokenize=False) for row in rows]
         results = self.llm.generate(prompts, settings, lora_request=self.requests[adapter], use_tqdm=False)

@@ -2,110 +2,117 @@
 
 import base64
 import io
-import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
 import numpy as np
-import torch
+import requests
+from requests.adapters import HTTPAdapter
+from requests.utils import get_auth_from_url
 
-from ..messages import ServerError
+from ..messages import InputError, ServerError
+from ..redaction import redact_url
 from .sampling import Row, Sampling
+from .vllm_protocol import fill_row, sampling_fields
 
-REQUESTS_AT_ONCE = 512
+MAX_CONCURRENT_REQUESTS = 512  # As many sequences as our own engine decodes together.
 HOW_TO_START = (
-    "Start it with `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --enable-lora --max-lora-rank RANK`, where it"
-    " can read output_dir."
+    "Start it with `VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve MODEL --host 127.0.0.1 --enable-lora --max-lora-rank"
+    " RANK`, where it can read output_dir. It loads any path that it is sent, so give it another --host only with"
+    " VLLM_API_KEY set on both sides."
 )
 
 
-def sampling_fields(row: Row, how: Sampling) -> dict[str, Any]:
-    """Under vLLM's names. It fills whatever is left out from the model's own generation config."""
-    return {
-        "max_tokens": row.limit, "seed": row.key, "temperature": 0 if how.greedy else how.temperature,
-        "top_k": how.top_k, "top_p": how.top_p, "min_p": how.min_p, "repetition_penalty": how.repetition_penalty,
-        "frequency_penalty": 0, "presence_penalty": 0, "min_tokens": min(how.min_new_tokens, row.limit),
-        "ignore_eos": True, "stop_token_ids": list(how.stop_tokens), "logprobs": 0,
-        "logit_bias": dict.fromkeys(how.suppress_tokens, -100) or None,
-    }  # fmt: skip
-
-
-def fill_row(row: Row, tokens: Any, logprobs: Any, ending: str, routes: Any, expert_layers: list[int]) -> None:
-    """`routes` are vLLM's [tokens, layers, K], for the prompt and for dense layers too, or None."""
-    if ending not in ("stop", "length"):
-        raise ValueError(f"it ended with {ending!r}")
-    row.tokens, row.logprobs = list(tokens), list(logprobs)
-    if expert_layers and routes is not None:
-        row.routes.append(torch.from_numpy(routes[sum(map(len, row.routes)) :, expert_layers].astype(np.int16)))
-
-
-@dataclass(frozen=True)
 class Server:
-    url: str
-    timeout: float
+    """A client of one vLLM server. A login in the URL is sent as HTTP basic authentication, and never shown."""
 
-    @property
-    def title(self) -> str:
-        return f"The vLLM server at {self.url}"
+    def __init__(self, url: str, timeout: float) -> None:
+        self.url = redact_url(url).rstrip("/")
+        self.timeout = timeout
+        self.title = f"The vLLM server at {self.url}"
+        self.session = requests.Session()
+        for scheme in ("http://", "https://"):
+            self.session.mount(scheme, HTTPAdapter(pool_maxsize=MAX_CONCURRENT_REQUESTS))
+        try:
+            self.session.get_adapter(requests.Request("GET", url).prepare().url or "")
+        except requests.RequestException:
+            raise InputError(
+                f"vllm_server_base_url must be like http://host:8000, not {self.url!r}. In a login, percent-encode any"
+                " character but letters and digits."
+            ) from None
+        login = get_auth_from_url(url)
+        if any(login):
+            self.session.auth = login
+        elif os.environ.get("VLLM_API_KEY"):
+            self.session.auth = _add_api_key
 
     def wait(self) -> None:
+        """Wait until the server answers, for at most `timeout` seconds."""
         deadline = time.monotonic() + self.timeout
         while True:
             try:
-                self._ask("/v1/models", None, max(0.1, deadline - time.monotonic()))
+                self._request("/v1/models", timeout=max(0.1, deadline - time.monotonic()))
                 return
             except ServerError as error:
-                if isinstance(error.__cause__, HTTPError) or time.monotonic() >= deadline:
+                unreachable = isinstance(error.__cause__, requests.RequestException)
+                if not unreachable or time.monotonic() >= deadline:
                     raise
             time.sleep(min(1, self.timeout / 10))
 
     def load(self, folder: Path) -> None:
-        """The adapter takes the folder's name. vLLM caches keys by name and path, so neither may be used twice."""
-        self._ask("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)}, self.timeout)
+        """Load an adapter under its folder's name. vLLM's prefix cache is keyed by name, so none may be used twice."""
+        self._request("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
 
     def unload(self, name: str) -> None:
-        self._ask("/v1/unload_lora_adapter", {"lora_name": name}, self.timeout)
+        self._request("/v1/unload_lora_adapter", {"lora_name": name})
 
-    def roll_out(self, adapter: str, rows: list[Row], how: Sampling, expert_layers: list[int]) -> None:
-        """As the engine's `roll_out`. Rows get routes if the server returns them."""
-        pool = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+    def roll_out(self, adapter: str, rows: list[Row], params: Sampling, expert_layers: list[int]) -> None:
+        """Complete each sequence. They get routes if the server returns them."""
+        pool = ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS)
         try:
-            for done in as_completed([pool.submit(self._complete, adapter, row, how, expert_layers) for row in rows]):
+            pending = [pool.submit(self._complete, adapter, row, params, expert_layers) for row in rows]
+            for done in as_completed(pending):
                 done.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _complete(self, adapter: str, row: Row, how: Sampling, expert_layers: list[int]) -> None:
-        request = {**sampling_fields(row, how), "model": adapter, "prompt": row.prompt, "return_token_ids": True}
-        answer = self._ask("/v1/completions", {**request, "watermarking": False}, self.timeout)
+    def _complete(self, adapter: str, row: Row, params: Sampling, expert_layers: list[int]) -> None:
+        request = {"model": adapter, "prompt": row.prompt, "return_token_ids": True, "watermarking": False}
+        response = self._request("/v1/completions", request | sampling_fields(row, params))
         try:
-            choice = json.loads(answer)["choices"][0]
-            routes = np.load(io.BytesIO(base64.b64decode(text))) if (text := choice.get("routed_experts")) else None
-            scores = choice["logprobs"]["token_logprobs"]
-            fill_row(row, choice["token_ids"], scores, choice["finish_reason"], routes, expert_layers)
+            choice = response.json()["choices"][0]
+            encoded = choice.get("routed_experts")
+            routes = np.load(io.BytesIO(base64.b64decode(encoded))) if encoded else None
+            logprobs = choice["logprobs"]["token_logprobs"]
+            fill_row(row, choice["token_ids"], logprobs, choice["finish_reason"], routes, expert_layers)
         except (ValueError, LookupError, TypeError) as error:
             raise ServerError(f"{self.title} gave no usable completion: {error!r}.") from error
 
-    def _ask(self, path: str, body: dict[str, Any] | None, timeout: float) -> bytes:
-        request = Request(self.url + path, body and json.dumps(body).encode(), {"Content-Type": "application/json"})  # type: ignore[arg-type]
-        if key := os.environ.get("VLLM_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+    def _request(
+        self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None
+    ) -> requests.Response:
+        method = "GET" if body is None else "POST"
         try:
-            with urlopen(request, timeout=timeout) as response:
-                return response.read()
-        except HTTPError as error:
-            said = error.read(500).decode(errors="replace")
-            advice = "Set VLLM_API_KEY." if error.code == 401 else HOW_TO_START * ("lora" in path)
-            raise ServerError(f"{self.title} refused {path}: {error.code} {said} {advice}") from error
-        except (OSError, HTTPException) as error:
+            response = self.session.request(method, self.url + path, json=body, timeout=timeout or self.timeout)
+        except requests.RequestException as error:
             raise ServerError(
                 f"{self.title} did not answer {path}: {error}. If it is only slow, raise"
                 f" vllm_server_timeout from {self.timeout:g} seconds. If it is down: {HOW_TO_START}"
             ) from error
+        if response.ok:
+            return response
+        advice = ""
+        if response.status_code == requests.codes.unauthorized:
+            advice = "Set VLLM_API_KEY."
+        elif "lora" in path:
+            advice = HOW_TO_START
+        raise ServerError(f"{self.title} refused {path}: {response.status_code} {response.text[:500]} {advice}")
+
+
+def _add_api_key(request: requests.PreparedRequest) -> requests.PreparedRequest:
+    # requests would quote the whole header in its error for a trailing newline.
+    request.headers["Authorization"] = f"Bearer {os.environ['VLLM_API_KEY'].strip()}"
+    return request

@@ -1,7 +1,6 @@
 """`use_vllm`: what it refuses, and the server or the colocated engine that a trainer's arguments ask for."""
 
 import importlib.util
-import re
 import sys
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,7 @@ from ..rollout.colocated import Colocated
 from ..rollout.sampling import Sampling
 from ..rollout.server import Server
 
+MAX_BATCHED_TOKENS = 4096  # As in TRL. With its own default, vLLM's profiler finds no memory for the KV cache.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM can be started with.
 
 
@@ -60,9 +60,7 @@ def _check_colocated(args: Any, model: Any) -> None:
 def connect(args: Any) -> Server:
     """It waits until the server is up."""
     url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
-    if not re.fullmatch(r"https?://[^\s/]\S*", url):
-        raise InputError(f"vllm_server_base_url must be like http://host:8000, not {url!r}.")
-    server = Server(url.rstrip("/"), args.vllm_server_timeout)
+    server = Server(url, args.vllm_server_timeout)
     server.wait()
     return server
 
@@ -82,13 +80,25 @@ def colocate(args: Any, model: Any, how: Sampling) -> Colocated:
     if rank > LORA_RANKS[-1]:
         raise InputError(f"vLLM takes LoRA ranks up to {LORA_RANKS[-1]}, and this adapter has {rank}.")
     apply_safe_defaults(stored)
+    max_num_seqs = args.per_device_train_batch_size * args.steps_per_generation
+    # vLLM crashes in its warm-up if this is more than all the sequences can hold.
+    max_num_batched_tokens = min(MAX_BATCHED_TOKENS, max_num_seqs * (args.vllm_max_model_length or MAX_BATCHED_TOKENS))
     with launcher_variables():
         return Colocated(
-            model=base.name_or_path, revision=hub.get("revision"), hf_token=hub.get("token"), trust_remote_code=trusted,
-            download_dir=hub.get("cache_dir"), dtype=str(base.dtype).removeprefix("torch."),
+            model=base.name_or_path,
+            revision=hub.get("revision"),
+            hf_token=hub.get("token"),
+            trust_remote_code=trusted,
+            download_dir=hub.get("cache_dir"),
+            dtype=str(base.dtype).removeprefix("torch."),
             model_impl=args.vllm_model_impl,
-            max_lora_rank=next(each for each in LORA_RANKS if each >= rank), max_model_len=args.vllm_max_model_length,
-            gpu_memory_utilization=args.vllm_gpu_memory_utilization, enable_sleep_mode=args.vllm_enable_sleep_mode,
-            logprobs_mode="raw_logprobs" if how.temperature == 1 else "processed_logprobs", seed=args.seed,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max(max_num_batched_tokens, max_num_seqs),
+            max_lora_rank=next(each for each in LORA_RANKS if each >= rank),
+            max_model_len=args.vllm_max_model_length,
+            gpu_memory_utilization=args.vllm_gpu_memory_utilization,
+            enable_sleep_mode=args.vllm_enable_sleep_mode,
+            logprobs_mode="raw_logprobs" if how.temperature == 1 else "processed_logprobs",
+            seed=args.seed,
             enable_return_routed_experts=getattr(args, "routing_replay", True) and any(experts_modules(base)),
-        )  # fmt: skip
+        )
