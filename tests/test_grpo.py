@@ -23,7 +23,7 @@ from tiny import (
 )  # fmt: skip
 
 import trainer_ext
-from trainer_ext import GRPOConfig, GRPOTrainer, grpo, load_model
+from trainer_ext import GRPOConfig, GRPOTrainer, load_model
 from trainer_ext.layers.experts import experts_modules
 from trainer_ext.update import head
 from trainer_ext.update.forward import score
@@ -88,16 +88,6 @@ def test_other_families_equal_stock(tmp_path, family):
     torch.testing.assert_close(*train_both(tmp_path, lambda: tiny(family), config, max_steps=2), atol=1e-4, rtol=1e-3)
 
 
-def test_micro_batches_that_go_through_the_model_together_equal_stock(tmp_path, monkeypatch):
-    """bnpo and the balance loss both depend on which rows share a micro-batch."""
-    joined, together = [], grpo.score_together
-    monkeypatch.setattr(grpo, "score_together", lambda m, b, **k: joined.append(len(b)) or together(m, b, **k))
-    options = {"max_completion_length": 30, "gradient_accumulation_steps": 3, "router_aux_loss_coef": 0.5}
-    results = train_both(tmp_path, tiny, lora(), loss_type="bnpo", **options)
-    torch.testing.assert_close(*results, atol=2e-5, rtol=2e-4)
-    assert len(joined) == 3
-
-
 def test_the_reference_adapter_that_trl_adds(tmp_path):
     results = train_both(tmp_path, lambda: get_peft_model(tiny(), lora()), None, beta=0.3)
     torch.testing.assert_close(*results, atol=2e-5, rtol=2e-4)
@@ -140,26 +130,7 @@ def test_flash_attention_on_packed_rows_equals_padded_rows(family):
     assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.99
 
 
-@pytest.fixture
-def one_forward_each(monkeypatch):
-    monkeypatch.setattr(grpo, "fit_together", lambda *_: False)
-
-
-def test_replay_holds_in_micro_batches_that_go_through_the_model_together(tmp_path, monkeypatch):
-    results = []
-    for together in (False, True):
-        monkeypatch.setattr(grpo, "fit_together", lambda *_, together=together: together)
-        trainer = build(tmp_path, gradient_accumulation_steps=3, optim="sgd", learning_rate=0.3, max_steps=1)
-        for name, router in trainer.model.named_modules():
-            if name.endswith(".gate"):
-                router.register_forward_pre_hook(lambda m, args: None if m.training else (args[0].roll(1, -1),))
-        trainer.train()
-        assert logged(trainer, "mismatch/routing_flips")[0] > 0.3
-        results.append((adapter_weights(trainer.model), logged(trainer, "mismatch/kl"), logged(trainer, "loss")))
-    torch.testing.assert_close(*results, atol=2e-5, rtol=2e-4)
-
-
-def test_a_group_runs_its_prompt_once(tmp_path, one_forward_each):
+def test_a_group_runs_its_prompt_once(tmp_path):
     trainer, sizes = build(tmp_path, max_steps=1, num_generations=4, gradient_accumulation_steps=3), []
     embed = trainer.model.get_input_embeddings()
     embed.register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel()) if torch.is_grad_enabled() else None)
@@ -220,7 +191,7 @@ def spy_on_experts(model):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "deepseek_v3", "gpt_oss", "qwen3_next"])
 @pytest.mark.parametrize("replay", [True, False])
-def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family, replay, one_forward_each):
+def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family, replay):
     """The routers' inputs are disturbed in the rollout alone. With replay, that changes weights but no route."""
     model, _ = pair(tiny(family), lora(target_modules=["o_proj"]))
     routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]

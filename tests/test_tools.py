@@ -63,6 +63,19 @@ def test_turns_are_sampled_from_the_policy_and_tool_output_is_masked(tmp_path, g
     assert sum(prefilled) < 4 * batches[0]["prompt_ids"].shape[1] + 1.5 * tool_tokens + 200
 
 
+def test_an_environment_takes_a_prompt_of_over_half_the_context(tmp_path, caplog):
+    words = chat_tokenizer()
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": "q" * size}]} for size in (700, 1300, 700)])
+    config = GRPOConfig(**settings(tmp_path, max_steps=1), num_generations=2, max_completion_length=4)
+    model = tiny(vocab_size=len(words), max_position_embeddings=1400, num_hidden_layers=1)
+    trainer = GRPOTrainer(
+        model, even_share, config, rows, None, words, peft_config=lora(), environment_factory=Environment
+    )
+    assert trainer.train().global_step == 1
+    # The second row is too long only with the environment's tools in its template.
+    assert len(trainer.train_dataset) == 2 and "The first is row 2" in caplog.text
+
+
 def test_printed_completions_stay_plain_text(tmp_path, capsys):
     words = chat_tokenizer()
     rows = Dataset.from_dict({"prompt": ["\x1b]0;title\x07 [/bold] [link=x]"] * 2})
@@ -72,3 +85,6 @@ def test_printed_completions_stay_plain_text(tmp_path, capsys):
     GRPOTrainer(tiny(vocab_size=len(words)), even_share, config, rows, None, words, peft_config=lora()).train()
     printed = capsys.readouterr().out
     assert "\\x1b]0;" in printed and "[/bold]" in printed and "\x1b]" not in printed
+    assert (
+        Dataset.from_parquet(str(tmp_path / "completions/completions_00001.parquet"))[0]["prompt"] == rows[0]["prompt"]
+    )

@@ -65,3 +65,16 @@ class GRPOConfig(_Shared, trl.GRPOConfig):
         default="token_truncate",
         metadata={"help": "How the ratio of the update's probabilities to the rollout's is bounded."},
     )
+
+    def __post_init__(self) -> None:
+        if self.load_best_model_at_end and self.metric_for_best_model is None:  # type: ignore[has-type]
+            rank_by_reward(self)
+        super().__post_init__()
+
+
+def rank_by_reward(config: trl.GRPOConfig) -> None:
+    """Make the evaluation reward decide which checkpoint is best. GRPO's loss says nothing about quality."""
+    config.metric_for_best_model = "reward"
+    config.greater_is_better = True
+    if config.lr_scheduler_type == "reduce_lr_on_plateau":
+        config.lr_scheduler_kwargs = {"mode": "max", **(config.lr_scheduler_kwargs or {})}

@@ -1,7 +1,7 @@
 """TRL's GRPO trainer, with rollouts from our engine and an update on the same experts."""
 
 from contextlib import nullcontext
-from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,21 +11,30 @@ from torch import Tensor
 from .configs import GRPOConfig
 from .layers.shards import gathered, layer_by_layer
 from .loading.patch import adopt
-from .messages import InputError, printable, say_once
+from .messages import InputError, say_once
 from .rollout.colocated import Colocated
 from .rollout.engine import KeptPages, roll_out
-from .rollout.generation import checked_prompts, context_of, read_sampling, row_limit, set_options, vocabulary_size
+from .rollout.generation import (
+    checked_prompts,
+    context_of,
+    read_sampling,
+    rollout_options,
+    row_limit,
+    set_options,
+    vocabulary_size,
+)
 from .rollout.sampling import Row, Sampling
 from .training.base import TrainerBase, bound, default_output_dir
-from .training.checks import GRPO_CHOICES, check_arguments, check_columns, without_long_prompts
+from .training.checks import without_long_prompts
+from .training.grpo_checks import check_grpo
 from .training.grpo_resume import GRPOResume
-from .training.joined import fit_together, score_together
-from .training.mismatch import log_mismatch
-from .training.regroup import ROUTES, regrouped
+from .training.mismatch import log_mismatch, usable_logprobs
+from .training.regroup import ROUTES, regroup_by_prompt
+from .training.reporting import move_to_named_eval_set, print_completions
 from .training.served import Served
 from .training.turns import Turns
 from .training.vllm_setup import check_for_vllm, colocate, connect
-from .update.forward import Scored, can_pack, score
+from .update.forward import can_pack, score
 
 
 class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
@@ -34,8 +43,7 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
     # TRL's attributes that are set again here.
     train_dataset: Any
     eval_dataset: Any
-    reward_funcs: list[Any]
-    vllm_importance_sampling_mode: str
+    eos_token_ids: list[int]
     _buffered_inputs: Any
 
     _memory_advice = (
@@ -45,7 +53,7 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = bound(trl.GRPOTrainer.__init__, args, kwargs)
         config = given["args"] = given["args"] or GRPOConfig(default_output_dir(given["model"], "GRPO"))
-        how = _check(config, given)
+        how = check_grpo(config, given)
         if use_vllm := config.use_vllm:
             check_for_vllm(given, how)
         server = connect(config) if use_vllm and config.vllm_mode == "server" else None
@@ -60,32 +68,31 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
             self._served = Served(engine, self.model, config.output_dir, self.accelerator)
         if self.ref_model is not None:
             adopt(self.accelerator.unwrap_model(self.ref_model))
-        if not isinstance(config, GRPOConfig) and self.vllm_importance_sampling_mode == "sequence_mask":
-            self.vllm_importance_sampling_mode = "token_truncate"
-            say_once(
-                "TRL's default importance correction, sequence_mask, would discard long completions, so token_truncate"
-                " is used. To keep it, set vllm_importance_sampling_mode in trainer_ext.GRPOConfig."
-            )
-        self.train_dataset = self._without_long_prompts(self.train_dataset, "training")
-        self.eval_dataset = self._without_long_prompts(self.eval_dataset, "evaluation")
+        self._options = rollout_options(self.model, set_options(self.generation_config), inherit=not use_vllm)
+        # TRL counts a completion as truncated unless it ends in one of these.
+        self.eos_token_ids = list(dict.fromkeys([*self.eos_token_ids, *self._how().stop_tokens]))
+        self.num_completions_to_print = 0  # `log` prints them, escaped.
+        context = context_of(self.model)
+        if use_vllm and config.vllm_mode == "colocate":
+            context = config.vllm_max_model_length or context
+        self.train_dataset = without_long_prompts(self.train_dataset, "training", context, self._prompt_length)
+        self.eval_dataset = without_long_prompts(self.eval_dataset, "evaluation", context, self._prompt_length)
+        self._micro_step = 0
         self._packs: bool | None = None
         self._turns = Turns((), 0)
         self._evaluated = 0
         # While TRL works on a batch: its rows' routes, and the log-probs to compare with if the policy is unchanged.
         self._routes: list[Tensor] | None = None
         self._sampled: Any = None
-        # Micro-batches that wait to go through the model with the next one, and then their ids and results.
-        self._waiting: list[Any] = []
-        self._scored: list[tuple[Tensor, Scored]] = []
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._waiting = []
+        self._micro_step = 0
         return super().train(*args, **kwargs)
 
-    def _without_long_prompts(self, dataset: Any, what: str) -> Any:
-        if isinstance(dataset, dict):
-            return {name: self._without_long_prompts(part, what) for name, part in dataset.items()}
-        return without_long_prompts(dataset, what, context_of(self.model), lambda p: self._tokenize_prompts([p])[0][0])
+    def _prompt_length(self, row: dict[str, Any]) -> int:
+        # TRL takes each prompt's tools from the environment that is named here.
+        self._batch_environments = [row.get("environment") if self._multi_environment else None]
+        return len(self._tokenize_prompts([row["prompt"]])[0][0])
 
     def _generate(self, prompts: list[Any]) -> Any:
         mode = "train" if self.model.training else "eval"
@@ -96,7 +103,9 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
         start = self._clock()
         served = self._served and self._served.policy(lambda: self._tokenize_prompts(prompts[:1])[0][0], self._how())
         with served or gathered(self.model):
-            result = prompt_ids, completion_ids, tool_mask, _, self._sampled, *_ = super()._generate(prompts)
+            prompt_ids, completion_ids, tool_mask, completions, logprobs, *rest = super()._generate(prompts)
+        self._sampled = usable_logprobs(logprobs, completion_ids)
+        result = prompt_ids, completion_ids, tool_mask, completions, self._sampled, *rest
         seconds = self._clock() - start
         self._rollout_seconds += seconds
         tokens = sum(map(len, completion_ids) if tool_mask is None else map(sum, tool_mask))
@@ -128,9 +137,8 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
                 raise InputError("Prompts with images do not work with expert_parallel_size or use_vllm.")
             say_once("Prompts with images generate through transformers' cache, which is slower.")
             return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
-        options = set_options(self.generation_config)
         prompts = checked_prompts(self.model, prompt_ids)
-        rows = self._turns.start(prompts, [row_limit(self.model, prompt, options) for prompt in prompts])
+        rows = self._turns.start(prompts, [row_limit(self.model, prompt, self._options) for prompt in prompts])
         if self._served:
             self._served.roll_out(rows, self._how())
         elif rows:
@@ -138,7 +146,7 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
         return [list(row.tokens) for row in rows], [list(row.logprobs) for row in rows], None
 
     def _how(self) -> Sampling:
-        return read_sampling(set_options(self.generation_config), vocabulary_size(self.model))
+        return read_sampling(self._options, vocabulary_size(self.model))
 
     def _roll_out(self, rows: list[Row]) -> bool:
         """False if no process that shares our experts has a row."""
@@ -170,55 +178,33 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
     def _prepare_inputs(self, generation_batch: Any) -> Any:
         before = self._buffered_inputs
         inputs = super()._prepare_inputs(generation_batch)
-        # These two make the loss depend on which rows share a micro-batch.
-        free = self.loss_type != "bnpo" and self.top_entropy_quantile == 1 and not self._entropy_bonus_enabled
-        if self._buffered_inputs is before or not (free and self._packed() and self.model.training):
+        if not self.model.training:
             return inputs
-        args, at = self.args, self._step % self.args.steps_per_generation
-        start = self._step - self._step % (args.steps_per_generation * self.num_iterations)
-        steps = [
-            [(start + turn * args.steps_per_generation + index) // args.gradient_accumulation_steps
-             for turn in range(self.num_iterations)]
-            for index in range(args.steps_per_generation)
-        ]  # fmt: skip
-        self._buffered_inputs = regrouped(self._buffered_inputs, steps)
-        return self._buffered_inputs[at]
+        micro_step = self._micro_step
+        self._micro_step = 0 if self.accelerator.sync_gradients else micro_step + 1
+        if self._buffered_inputs is before or not self._may_regroup():
+            return inputs
+        index = self._step % self.args.steps_per_generation
+        self._buffered_inputs = regroup_by_prompt(
+            self._buffered_inputs, micro_step - index, self.args.gradient_accumulation_steps, self.num_iterations
+        )
+        return self._buffered_inputs[index]
+
+    def _may_regroup(self) -> bool:
+        """Return whether the step's gradient is the same whichever rows share a micro-batch."""
+        if self.loss_type == "bnpo" or self.top_entropy_quantile < 1 or self._entropy_bonus_enabled:
+            return False
+        for name in ("compute_loss", "_compute_loss", "training_step"):
+            if getattr(getattr(self, name), "__func__", None) is not getattr(GRPOTrainer, name):
+                say_once(f"`{name}` is overridden, so it gets TRL's micro-batches, and prompts may run more than once.")
+                return False
+        return self._packed()
 
     def _packed(self) -> bool:
         if self._packs is None:
             with layer_by_layer(self.model):
                 self._packs = can_pack(self.model)
         return self._packs
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        loss = partial(
-            super().compute_loss, model, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-        )
-        if return_outputs or not self.model.training or self._step_started is None:
-            return loss(inputs)
-        self._waiting.append(inputs)
-        if self._waits_for_next():
-            return torch.zeros((), device=self.args.device, requires_grad=True)
-        batches, self._waiting = self._waiting, []
-        if len(batches) > 1:
-            with self.accelerator.autocast():
-                self._scored = score_together(
-                    model, batches, temperature=self.temperature, replay=self._replays, balance=self.aux_loss_enabled
-                )
-        try:
-            return sum(map(loss, batches))
-        finally:
-            self._scored = []
-
-    def _waits_for_next(self) -> bool:
-        """Without checkpointing, the activations of more tokens would take too much memory."""
-        at = (self._step + 1) % self.args.steps_per_generation
-        if self.accelerator.sync_gradients or not (at and self.args.activation_checkpointing and self._packed()):
-            return False
-        fits = fit_together([*self._waiting, self._buffered_inputs[at]], self.max_completion_length)
-        return bool(self.accelerator.gather(torch.tensor([int(fits)], device=self.args.device)).all())
 
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
         # TRL corrects for the rollout's log-probs only when it believes that they come from vLLM.
@@ -250,16 +236,13 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
         is_policy = not (model is self.ref_model or adapter_off)
         routes = self._routes if is_policy else None
         size, parts = batch_size or len(input_ids), []
-        if is_policy and self._scored and self._scored[0][0].equal(input_ids):
-            parts.append(self._scored.pop(0)[1])
-        else:
-            for at in (slice(start, start + size) for start in range(0, len(input_ids), size)):
-                with self.accelerator.autocast():
-                    parts.append(score(
-                        model, input_ids[at], attention_mask[at], logits_to_keep, pack=self._packed(),
-                        temperature=self.temperature, routes=routes and routes[at], replay=self._replays,
-                        balance=compute_aux_loss,
-                    ))  # fmt: skip
+        for at in (slice(start, start + size) for start in range(0, len(input_ids), size)):
+            with self.accelerator.autocast():
+                parts.append(score(
+                    model, input_ids[at], attention_mask[at], logits_to_keep, pack=self._packed(),
+                    temperature=self.temperature, routes=routes and routes[at], replay=self._replays,
+                    balance=compute_aux_loss,
+                ))  # fmt: skip
         logprobs = torch.cat([part.logprobs for part in parts])
         # The policy is still the sampled one in the loss, unless TRL has scored the batch beforehand.
         if isinstance(self._sampled, dict):
@@ -273,31 +256,18 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
         balance = torch.stack([part.balance_loss for part in parts]).mean() if compute_aux_loss else None  # type: ignore[misc]
         return logprobs, entropies, balance
 
-    def log(self, *args: Any, **kwargs: Any) -> None:
-        if self.log_completions:
-            # TRL's table would hand a completion's escape codes to the terminal.
-            for column in (self._logs["prompt"], self._logs["completion"], *self._logs["extra"].values()):
-                for index in range(len(column)):
-                    column[index] = printable(column[index])
-        super().log(*args, **kwargs)
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        metrics = super().evaluate(*args, **kwargs)
+        # With several data sets, their mean reward ranks the checkpoints.
+        names = [key.removesuffix("_runtime") for key in metrics if key.endswith("_runtime")]
+        rewards = [metrics[f"{name}_reward"] for name in names if metrics.get(f"{name}_reward") is not None]
+        if rewards:
+            metrics["eval_reward"] = fmean(rewards)
+        return metrics
 
-
-def _check(config: Any, given: dict[str, Any]) -> Sampling:
-    check_arguments(config, GRPO_CHOICES)
-    needed = [] if given["environment_factory"] else [{"prompt"}]
-    check_columns(given["train_dataset"], "training", *needed)
-    check_columns(given["eval_dataset"], "evaluation", *needed)
-    if given["train_dataset"] is None and not given["environment_factory"]:
-        raise InputError("GRPO needs a `train_dataset`.")
-    if not (given["reward_funcs"] or given["environment_factory"]):
-        raise InputError("GRPO needs a reward: set `reward_funcs`.")
-    extra = config.generation_kwargs or {}
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    options = {name: getattr(config, name) for name in names} | {"max_new_tokens": config.max_completion_length}
-    how = read_sampling({**options, "do_sample": True, **extra}, 0)
-    if extra.get("temperature", config.temperature) != config.temperature or extra.get("num_return_sequences", 1) != 1:
-        raise InputError("Set `temperature` and `num_generations` in the config, not in `generation_kwargs`.")
-    rows, wanted = given["train_dataset"], config.generation_batch_size // config.num_generations
-    if hasattr(rows, "__len__") and len(rows) < wanted:
-        raise InputError(f"One generation batch takes {wanted} prompts, and the training data set has {len(rows)}.")
-    return how
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        if not self.model.training:
+            move_to_named_eval_set(logs, self._metrics["eval"])
+        super().log(logs, start_time)
+        if self.log_completions and self.accelerator.is_main_process:
+            print_completions(self._logs, self.state.global_step, self.args.num_completions_to_print)

@@ -14,6 +14,7 @@ from ..messages import InputError, say_once
 from .engine import roll_out
 from .sampling import Row, Sampling, row_key
 
+MAX_SEQUENCES = 2**22  # Each is a Python object from the start, so this many take gigabytes.
 HONOURED = {
     "max_new_tokens", "max_length", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p",
     "repetition_penalty", "eos_token_id", "suppress_tokens", "num_return_sequences",
@@ -42,13 +43,14 @@ def generate(
     given temperature, before any penalty or truncation.
     """
     seed, cache_dtype = overrides.pop("seed", None), overrides.pop("kv_cache_dtype", "auto")
-    # How the model's own config wants transformers to cache says nothing about what is generated.
-    options = {**set_options(model.generation_config), "cache_implementation": None}
+    options = _model_options(model)
     options |= set_options(generation_config) if generation_config else {}
     options |= overrides
     how, copies = read_sampling(options, vocabulary_size(model)), _number(options, "num_return_sequences", 1, low=1)
     if seed is None:
         seed = 0 if how.greedy else int(torch.randint(2**62, ()))
+    if len(prompt_ids) * copies > MAX_SEQUENCES:
+        raise InputError(f"{len(prompt_ids) * copies:,} completions pass the limit of {MAX_SEQUENCES:,} in one call.")
     prompts = [prompt for prompt in checked_prompts(model, prompt_ids) for _ in range(copies)]
     rows = [Row(p, row_key(int(seed), index), row_limit(model, p, options)) for index, p in enumerate(prompts)]
     with gathered(model):
@@ -59,6 +61,25 @@ def generate(
 
 def set_options(config: GenerationConfig) -> dict[str, Any]:
     return {name: value for name, value in vars(config).items() if value is not None and not name.startswith("_")}
+
+
+def _model_options(model: Any) -> dict[str, Any]:
+    """Return the model's generation config, less what says nothing about the tokens: its cache, and custom entries."""
+    known = vars(GenerationConfig()).keys() - {"cache_implementation"}
+    return {name: value for name, value in set_options(model.generation_config).items() if name in known}
+
+
+def rollout_options(model: Any, options: dict[str, Any], inherit: bool) -> dict[str, Any]:
+    """Complete a trainer's generation options. With no limit on their length, completions may fill the context.
+
+    With `inherit`, the model's generation config fills what is unset, as it does in transformers' `generate`.
+    """
+    options = (_model_options(model) if inherit else {}) | options | {"num_return_sequences": 1}
+    if "max_new_tokens" not in options and "max_length" not in options:
+        if not (context := context_of(model)):
+            raise InputError("The model's config gives no context length, so `max_completion_length` must be set.")
+        options["max_new_tokens"] = context
+    return options
 
 
 def read_sampling(options: dict[str, Any], vocabulary: int) -> Sampling:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from datasets import Dataset
+import numpy as np
+from datasets import Dataset, IterableDataset
 
 from ..backends.capabilities import require_fp8_hardware
 from ..backends.device import deepspeed_launch, detect
-from ..messages import InputError, logger
+from ..messages import InputError, logger, say_once
 
 OUR_ENGINE = "rollouts run on this library's own engine"
 TO_DIVIDE = "a model is spread over GPUs by `expert_parallel_size` or FSDP2"
@@ -27,6 +28,18 @@ GRPO_CHOICES = {
     "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
     "kv_cache_dtype": ("auto", "fp8"),
 }
+# Far above what people use, and low enough that whatever is sized by them still fits in memory.
+MAX_VALUES = {
+    "per_device_train_batch_size": 2**16,
+    "per_device_eval_batch_size": 2**16,
+    "gradient_accumulation_steps": 2**16,
+    "num_generations": 2**12,
+    "num_generations_eval": 2**12,
+    "generation_batch_size": 2**18,
+    "num_iterations": 2**10,
+    "pad_to_multiple_of": 2**16,
+    "dataloader_num_workers": 2**10,
+}
 SFT_CHOICES = {"loss_type": ("nll", "dft"), "kv_cache_dtype": ("auto",)}
 
 
@@ -39,24 +52,60 @@ def check_arguments(args: Any, choices: dict[str, tuple[str, ...]]) -> None:
     for name, allowed in choices.items():
         if getattr(args, name, allowed[0]) not in allowed:
             raise InputError(f"`{name}` must be one of {', '.join(allowed)}, not {getattr(args, name)!r}.")
+    for name, limit in MAX_VALUES.items():
+        value = getattr(args, name, None)
+        if isinstance(value, int) and not 0 <= value <= limit:
+            raise InputError(f"`{name}` is {value:,}, and must be between 0 and the limit of {limit:,}.")
+    _use_one_gpu(args)
     if getattr(args, "kv_cache_dtype", None) == "fp8":
         require_fp8_hardware(detect(args.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
 
 
-def without_long_prompts(dataset: Any, what: str, context: int | None, tokenize: Callable[[Any], list[int]]) -> Any:
-    """Leave out, and count, the rows whose prompt fills the model's context: one would stop the run midway."""
-    if not (context and isinstance(dataset, Dataset) and "prompt" in dataset.column_names):
+def _use_one_gpu(args: Any) -> None:
+    """Keep a single process on one GPU. `Trainer` would wrap the model in `nn.DataParallel`, which TRL refuses."""
+    if args.n_gpu > 1:
+        logger.warning(
+            "%d GPUs are visible, and this process trains on the first. To use them all, start it with"
+            " `accelerate launch --multi_gpu --num_processes %d`.",
+            args.n_gpu,
+            args.n_gpu,
+        )
+        args._n_gpu = 1
+
+
+def without_long_prompts(dataset: Any, what: str, context: int | None, count: Callable[[dict[str, Any]], int]) -> Any:
+    """Leave out, and report, the rows whose prompt fills the model's context: one would stop the run midway.
+
+    `count` gives the tokens of a row's prompt.
+    """
+    if isinstance(dataset, dict):
+        return {name: without_long_prompts(part, what, context, count) for name, part in dataset.items()}
+
+    def fits(row: dict[str, Any]) -> bool:
+        # A token takes at least a byte, so few prompts need tokenizing. Half is left for the chat template.
+        return not context or 2 * len(str(row.get("prompt")).encode()) < context or count(row) < context
+
+    def fits_or_is_reported(row: dict[str, Any]) -> bool:
+        if not fits(row):
+            say_once(f"Streamed {what} prompts that fill the model's context of {context} tokens are left out.")
+            return False
+        return True
+
+    if isinstance(dataset, IterableDataset):
+        return dataset.filter(fits_or_is_reported)
+    if not (isinstance(dataset, Dataset) and "prompt" in dataset.column_names):
         return dataset
-    # A token takes at least a byte, so only these can be too long. Half is left for the chat template.
-    suspects = ((i, prompt) for i, prompt in enumerate(dataset["prompt"]) if 2 * len(str(prompt).encode()) >= context)
-    long = {index for index, prompt in suspects if len(tokenize(prompt)) >= context}
-    if not long:
+    rows = dataset
+    if dataset.format["type"] != "custom":
+        rows = dataset.select_columns([name for name in ("prompt", "environment") if name in dataset.column_names])
+    kept = np.fromiter(map(fits, rows), bool, len(rows))
+    if kept.all():
         return dataset
-    if len(long) == len(dataset):
+    if not kept.any():
         raise InputError(f"Every {what} prompt fills the model's context of {context} tokens.")
     message = "%d of %d %s prompts fill the model's context of %d tokens, and are left out. The first is row %d."
-    logger.warning(message, len(long), len(dataset), what, context, min(long) + 1)
-    return dataset.select([index for index in range(len(dataset)) if index not in long])
+    logger.warning(message, len(kept) - kept.sum(), len(kept), what, context, kept.argmin() + 1)
+    return dataset.select(kept.nonzero()[0])
 
 
 def check_columns(dataset: Any, what: str, *any_of: set[str]) -> None:
