@@ -58,7 +58,8 @@ def _measure(gate: Gate, tasks: Any, adapter: str | None, peers: Any) -> Any:
     from transformers import AutoTokenizer
 
     from ..evaluation.harness import EngineLM
-    from ..loading.model import load_among
+    from ..loading.model import load_requested
+    from ..loading.request import resolve_request
     from ..loading.source import read_source
 
     read_source(gate.model_name)
@@ -66,7 +67,7 @@ def _measure(gate: Gate, tasks: Any, adapter: str | None, peers: Any) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(trained or gate.model_name)
     if gate.apply_chat_template and not tokenizer.chat_template:
         raise InputError(f"`apply_chat_template` is set, and {gate.model_name} has no chat template.")
-    model = load_among(peers, gate.model_name, None, adapter, gate.weight_format, None, {})
+    model = load_requested(resolve_request(gate.model_name, adapter, gate.weight_format, None, {}), peers=peers)
     return simple_evaluate(
         EngineLM(model, tokenizer, gate.max_model_len, gate.kv_cache_dtype), tasks=tasks.loaded,
         task_manager=tasks.manager, num_fewshot=gate.num_fewshot, limit=gate.limit, gen_kwargs=gate.gen_kwargs,

@@ -1,53 +1,123 @@
 """`load_model`: a checkpoint or a model in, and the same model on our kernels out."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
+import torch
 from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import PreTrainedModel
 
 from ..layers.peers import ALONE, Peers
 from ..messages import InputError
-from .adapters import attach_adapter, read_adapter
+from .adapters import attach_adapter
 from .base import load_base
+from .base_record import checksum, comparable_weights, fingerprint
+from .origin import Origin, describe_origin, origin_of, restore_tokens, set_origin, unwrap_adapter, with_held_format
 from .patch import adopt
+from .precision import upcast_trained_weights
+from .request import LoadRequest, pin_revision, resolve_request
+from .saving import record_base_on_save
+from .source import read_source
 
 
 def load_model(
-    name_or_model: Any,
+    name_or_model: str | os.PathLike[str] | PreTrainedModel | PeftModel,
     peft_config: PeftConfig | None = None,
     adapter: str | os.PathLike[str] | None = None,
     weight_format: str = "auto",
     *,
     fp8_activations: bool | None = None,
     **from_pretrained_kwargs: Any,
-) -> Any:
-    """An ordinary transformers or PEFT model that runs on our kernels.
+) -> PreTrainedModel | PeftModel:
+    """Return an ordinary transformers or PEFT model that runs on our kernels.
 
-    `name_or_model` is a Hub name, a folder, or a model, which is changed in place. `peft_config` adds a new
-    adapter; `adapter` loads a saved one, trainable. `weight_format` is auto (the checkpoint's own), bf16, fp8,
-    nvfp4 or mxfp4. `fp8_activations` rounds the inputs of FP8 weights to FP8 too.
+    `name_or_model` is a Hub name or a folder, of a model or of an adapter, or a model, which is changed in place.
+    `peft_config` adds a new adapter; `adapter` loads a saved one, trainable. `weight_format` is auto (the checkpoint's
+    own), bf16, fp8, nvfp4 or mxfp4. `fp8_activations` rounds the inputs of FP8 weights to FP8 too. With a saved
+    adapter, whatever is not given here is as it was in training.
     """
-    return load_among(
-        ALONE, name_or_model, peft_config, adapter, weight_format, fp8_activations, from_pretrained_kwargs
-    )
+    request = resolve_request(name_or_model, adapter, weight_format, fp8_activations, from_pretrained_kwargs)
+    return load_requested(request, peft_config)
 
 
-def load_among(
-    peers: Peers, name_or_model: Any, peft_config: PeftConfig | None, adapter: str | os.PathLike[str] | None,
-    weight_format: str, fp8_activations: bool | None, options: dict[str, Any],
-) -> Any:  # fmt: skip
-    """`load_model`, with the experts divided among `peers`."""
-    if peft_config is not None and adapter is not None:
-        raise InputError("Give `peft_config` for a new adapter or `adapter` for a saved one, not both.")
-    if adapter is not None and isinstance(name_or_model, PeftModel):
-        raise InputError("The model already has an adapter, so `adapter` cannot add one. Pass its base model.")
-    saved = None if adapter is None else read_adapter(os.fspath(adapter))
-    model, resolved, dropout = load_base(
-        name_or_model, peft_config, weight_format, fp8_activations, options, peers=peers
-    )
-    if resolved:
-        model = get_peft_model(model, resolved)
-    elif saved:
-        model = attach_adapter(model, saved)
+def load_requested(
+    request: LoadRequest, peft_config: PeftConfig | None = None, peers: Peers = ALONE
+) -> PreTrainedModel | PeftModel:
+    """Load a model as `load_model` does, with its experts sharded among `peers`."""
+    model, new_config, dropout = load_with_saved_adapter(request, peft_config, peers=peers)
+    if new_config:
+        model = get_peft_model(model, new_config)
     adopt(model, dropout)
+    if isinstance(model, PeftModel):
+        upcast_trained_weights(model.get_base_model())
+        record_base_on_save(model)
     return model
+
+
+def load_with_saved_adapter(
+    request: LoadRequest,
+    peft_config: PeftConfig | None,
+    train_on: torch.device | None = None,
+    peers: Peers = ALONE,
+    layers_later: bool = False,
+) -> tuple[PreTrainedModel | PeftModel, PeftConfig | None, float]:
+    """Load the base, note its origin, and attach the request's adapter. The results are those of `load_base`."""
+    saved = request.adapter
+    if peft_config is not None and saved is not None:
+        raise InputError(
+            f"{saved.name} is a saved adapter, and `peft_config` would start a new one. Leave one of them out. To start"
+            " a new adapter on top of it, merge it first with `trainer-ext export --to merged`."
+        )
+    # A model's weights are read before they are rounded in place.
+    origin = _origin_of_object(request.base) if isinstance(request.base, PreTrainedModel | PeftModel) else None
+    model, new_config, dropout = load_base(
+        request.base,
+        peft_config,
+        request.weight_format,
+        request.fp8_activations,
+        request.options,
+        None if saved else train_on,
+        peers,
+        layers_later,
+    )
+    origin = origin or _origin_of_checkpoint(model, request)
+    record = with_held_format(origin.record, model, bool(request.fp8_activations))
+    if new_config:
+        record = replace(record, lora_dropout=dropout)
+    if saved:
+        record = replace(record, lora_dropout=saved.dropout)
+        origin = replace(origin, tokenizer=str(saved.folder.absolute()) if saved.has_tokenizer else None)
+    set_origin(model, replace(origin, record=record))
+    if saved is None:
+        return model, new_config, dropout
+
+    if saved.record:
+        weights = comparable_weights(model)
+        request.check_base({name: checksum(weights[name]) for name in saved.record.fingerprint if name in weights})
+    model = attach_adapter(model, saved)
+    if saved.record:
+        restore_tokens(model.get_base_model(), saved.record)
+    return model, None, 0.0
+
+
+def _origin_of_object(model: PreTrainedModel | PeftModel) -> Origin:
+    base = unwrap_adapter(model)
+    origin = origin_of(base)
+    if origin is None:
+        # transformers keeps no note of the revision. If it was not the cached `main`, the fingerprint shows it.
+        revision = model.active_peft_config.revision if isinstance(model, PeftModel) else None
+        options = {"revision": revision, "local_files_only": True}
+        return describe_origin(base, pin_revision(base.name_or_path, options) if base.name_or_path else {})
+    if isinstance(model, PeftModel):
+        return origin
+    # An earlier adapter may have been merged in since.
+    return replace(origin, record=replace(origin.record, fingerprint=fingerprint(base)))
+
+
+def _origin_of_checkpoint(model: PreTrainedModel, request: LoadRequest) -> Origin:
+    origin = describe_origin(model, request.options)
+    if request.weight_format == "auto" or origin.record.quantization_config:
+        return origin
+    stored = read_source(model.name_or_path, **request.options).format("auto")
+    return replace(origin, record=replace(origin.record, checkpoint_format=stored))  # type: ignore[arg-type]

@@ -2,23 +2,32 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import set_seed
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
 from ..formats.tensor import QuantisedTensor
 from ..layers.peers import Group
-from ..loading.base import load_base
 from ..loading.divide import refuse_partial_saves
+from ..loading.model import load_with_saved_adapter
+from ..loading.model_card import describe_base_in_card
+from ..loading.origin import current_record, origin_of, unwrap_adapter
 from ..loading.patch import adopt
+from ..loading.precision import upcast_model, upcast_trained_weights
 from ..loading.processor import load_processing_class
+from ..loading.request import LoadRequest, resolve_request
+from ..loading.saving import record_base_on_save
+from ..messages import InputError, say_once
 from .divided import Divided, check_trained, divided_parameters, peers_for
 from .sharded import Sharded, wants_fsdp
 
 
 class _NotAlreadyInstantiated(logging.Filter):
-    """TRL warns that it ignores `model_init_kwargs` for a loaded model. We used them to load it."""
+    """Drops TRL's warning that it ignores `model_init_kwargs` for a loaded model. We used them to load it."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         return "already instantiated" not in record.getMessage()
@@ -26,42 +35,114 @@ class _NotAlreadyInstantiated(logging.Filter):
 
 class ModelSetup(Sharded, Divided):
     def _load_and_init(self, init: Callable[..., None], given: dict[str, Any], **tokenizer_options: Any) -> None:
-        """Load the model our way, let TRL add the adapter, and put the result on our ops."""
-        args, name, options = given["args"], given["model"], {}
-        by_name = not isinstance(name, torch.nn.Module)
-        if by_name:
-            options = {"trust_remote_code": args.trust_remote_code, "device_map": {"": args.device}}
-            options |= {key: value for key, value in (args.model_init_kwargs or {}).items() if value is not None}
-        if given["quantization_config"] is not None:
-            options["quantization_config"] = given["quantization_config"]
-        fsdp = wants_fsdp(given)
-        self._peers = peers = peers_for(given)
-        self._holders = peers.group if isinstance(peers, Group) else None
+        """Load the model our way, let TRL add a new adapter, and put the result on our ops.
+
+        `given` are the arguments of `init`, TRL's constructor, by name.
+        """
+        args = given["args"]
+        request = model_request(given)
+        by_name = isinstance(request.base, str)
+        # To these checks, a saved adapter is as good as a new one.
+        checked = {**given, "peft_config": request.adapter.config} if request.adapter else given
+        fsdp = wants_fsdp(checked)
+        self._peers = peers_for(checked)
+        self._holders = self._peers.group if isinstance(self._peers, Group) else None
         set_seed(args.seed)
-        format, rounded = getattr(args, "weight_format", "auto"), getattr(args, "fp8_activations", None)
-        model, config, dropout = load_base(
-            name, given["peft_config"], format, rounded, options, args.device, peers, layers_later=fsdp
-        )
-        if by_name and given["processing_class"] is None:
-            given["processing_class"] = load_processing_class(name, model, given, options, **tokenizer_options)
-        theirs, quiet = logging.getLogger(init.__module__), _NotAlreadyInstantiated()
+        model, config, dropout = load_with_saved_adapter(request, given["peft_config"], args.device, self._peers, fsdp)
+        if given["processing_class"] is None:
+            given["processing_class"] = _processing_class(model, request, given, tokenizer_options)
+
+        trl_logger = logging.getLogger(init.__module__)
+        quiet = _NotAlreadyInstantiated()
         if by_name:
-            theirs.addFilter(quiet)
+            trl_logger.addFilter(quiet)
         try:
             init(self, **{**given, "model": model, "peft_config": config})
         finally:
-            theirs.removeFilter(quiet)
+            trl_logger.removeFilter(quiet)
+
         adopt(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
+        _keep_trained_weights_in_fp32(self.model, getattr(self, "ref_model", None), request)
+        if isinstance(self.model, PeftModel):
+            record_base_on_save(self.model)
         if fsdp:
             self._shard()
         elif torch.distributed.is_available() and torch.distributed.is_initialized():
-            # DDP would start by broadcasting them, though every process has read the same checkpoint.
-            self.model._ddp_params_and_buffers_to_ignore = divided_parameters(self.model) + [
-                key
-                for key, weight in self.model.named_parameters()
-                if isinstance(weight, QuantisedTensor) or (by_name and not weight.requires_grad)
-            ]
-        if peers.size > 1:
+            self.model._ddp_params_and_buffers_to_ignore = _not_broadcast(self.model, by_name)
+        if self._peers.size > 1:
             check_trained(self.model)
         if self._holders:
             refuse_partial_saves(self.model)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            describe_base_in_card(Path(self.args.output_dir), current_record(self.model))
+
+
+def model_request(given: dict[str, Any]) -> LoadRequest:
+    """Return what a trainer's arguments ask to load."""
+    args = given["args"]
+    init_kwargs = {key: value for key, value in (args.model_init_kwargs or {}).items() if value is not None}
+    adapter = init_kwargs.pop("adapter", None)
+    options = {}
+    if not isinstance(given["model"], nn.Module):
+        options = {"trust_remote_code": args.trust_remote_code, "device_map": {"": args.device}, **init_kwargs}
+    elif adapter is not None:
+        raise InputError("`model_init_kwargs` cannot add an adapter to a loaded model. Use `load_model(adapter=...)`.")
+    if given["quantization_config"] is not None:
+        options["quantization_config"] = given["quantization_config"]
+    weight_format = getattr(args, "weight_format", "auto")
+    return resolve_request(given["model"], adapter, weight_format, getattr(args, "fp8_activations", None), options)
+
+
+def _processing_class(
+    model: PreTrainedModel | PeftModel, request: LoadRequest, given: dict[str, Any], extra: dict[str, Any]
+) -> PreTrainedTokenizerBase | ProcessorMixin | None:
+    """Load the tokenizer that the saved adapter was trained with, or else that of the base, at the base's revision."""
+    origin = origin_of(model)
+    assert origin is not None
+    options = {"trust_remote_code": given["args"].trust_remote_code, **request.options}
+    if origin.tokenizer:
+        options = {"trust_remote_code": options["trust_remote_code"]}
+        return load_processing_class(origin.tokenizer, unwrap_adapter(model), given, options, **extra)
+    if origin.record.name is None:
+        raise InputError("The model came from no checkpoint, so it has no tokenizer. Pass `processing_class`.")
+    location = {"revision": origin.record.revision, "subfolder": origin.record.subfolder}
+    options |= {key: value for key, value in location.items() if value}
+    name = origin.record.path or origin.record.name
+    return load_processing_class(name, unwrap_adapter(model), given, options, **extra)
+
+
+def _keep_trained_weights_in_fp32(
+    model: PreTrainedModel | PeftModel, ref_model: nn.Module | None, request: LoadRequest
+) -> None:
+    """Upcast what is trained, and give GRPO's reference the same precision, so that the KL starts at zero."""
+    if isinstance(model, PeftModel):
+        upcast_trained_weights(model.get_base_model())
+        _copy_reference_adapter(model)
+        return
+    asked = request.options.get("dtype") or request.options.get("torch_dtype") or "auto"
+    if asked == "auto":
+        upcast_trained_weights(model)
+    elif model.dtype.itemsize == 2:
+        say_once(f"With dtype={asked} and no LoRA, small updates are rounded away. Leave it out to train in fp32.")
+    if ref_model is not None and model.dtype == torch.float32:
+        upcast_model(ref_model)
+
+
+def _copy_reference_adapter(model: PeftModel) -> None:
+    """Copy `modules_to_save` into the "ref" adapter again: TRL's copy went through the base's 16 bits."""
+    weights = dict(model.named_parameters())
+    for name, weight in weights.items():
+        if ".modules_to_save.ref." in name:
+            weight.data.copy_(weights[name.replace(".modules_to_save.ref.", ".modules_to_save.default.")])
+
+
+def _not_broadcast(model: nn.Module, by_name: bool) -> list[str]:
+    """Return the weights that DDP must not broadcast at its start. Every process has read the same checkpoint."""
+    return divided_parameters(model) + [
+        name
+        for name, weight in model.named_parameters()
+        if isinstance(weight, QuantisedTensor) or (by_name and not weight.requires_grad)
+    ]
