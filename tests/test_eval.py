@@ -1,12 +1,14 @@
 """`trainer-ext eval`, against lm-evaluation-harness's own `hf` backend."""
 
 import json
+import os
 from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from tiny import DEVICE, pair, saved, stock_greedy, token_lists, tokenizer, words
+from tiny import DEVICE, pair, saved, stock_greedy, tiny, token_lists, tokenizer, words
 
 from trainer_ext.cli import main
 from trainer_ext.evaluation.gate import GATES, gate_files, read_gate
@@ -104,3 +106,118 @@ def test_the_shipped_gates_are_read():
     gates = {path.stem: read_gate(path) for path in GATES.glob("*.yaml")}
     assert all(metric.value > 0 for each in gates.values() for task in each.tasks for metric in task.metrics)
     assert [read_gate(path) for path in gate_files(None, "hopper")] == [gates["qwen3-235b-fp8"]]
+
+
+def one_row(task, row, **changes):
+    """Write a task of one row, for the model in `model/`."""
+    Path("tasks").mkdir(exist_ok=True)
+    Path("tasks/row.jsonl").write_text(json.dumps(row))
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(Path("tasks/row.jsonl").absolute())}}}
+    text = {"task": task, "test_split": "test", "doc_to_text": "question", **data, **TASKS[task], **changes}
+    Path(f"tasks/{task}.yaml").write_text(yaml.safe_dump(text))
+
+
+def measured(name, **keys):
+    assert gate({name: 1.0}, "--config", "gate.yaml", **keys) in (0, 1)
+    return json.loads(Path("eval_results.json").read_text())["gates"][0]["scores"][0]["measured"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+@pytest.mark.parametrize("stop", ["tokenizer", "until", "generation_config"])
+def test_an_answer_ends_at_a_stop_token_wherever_it_is_named(tmp_path, monkeypatch, family, stop):
+    monkeypatch.chdir(tmp_path)
+    model, text = tiny(family), tokenizer()
+    said = stock_greedy(model, [5, 6, 7], 8)
+    end = next(at for at in range(2, 7) if said[at] not in [*said[:at], 5, 6, 7])
+    word = f"w{said[end]}"
+    if stop == "generation_config":
+        model.generation_config.eos_token_id = [1, said[end]]
+    else:
+        text.add_special_tokens({"eos_token": word} if stop == "tokenizer" else {"extra_special_tokens": [word]})
+    model.save_pretrained("model")
+    text.save_pretrained("model")
+    options = {"until": [word if stop == "until" else "never"], "max_gen_toks": 8, "do_sample": False}
+    one_row("say", {"question": "w5 w6 w7", "answer": words(said[:end])}, generation_kwargs=options)
+    assert measured(("say", "exact_match,none")) == 1
+
+
+def test_a_prompt_is_cut_only_to_a_length_that_the_gate_sets(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = tiny(max_position_embeddings=4400, num_hidden_layers=1, initializer_range=0.3)
+    saved("model", model)
+    prompt = [7] * 300 + [9] * 4096
+
+    def perplexity(ids):
+        with torch.no_grad():
+            logits = model(torch.tensor([ids], device=DEVICE), logits_to_keep=1).logits[0, -1]
+        return pytest.approx(1 / logits.softmax(0)[11].item(), rel=2e-3)
+
+    assert perplexity(prompt) != perplexity(prompt[-4096:]).expected
+    one_row("guess", {"question": words(prompt), "answer": "w11"})
+    assert measured(("guess", "perplexity,none")) == perplexity(prompt)
+    assert measured(("guess", "perplexity,none"), max_model_len=50) == perplexity(prompt[-50:])
+    assert "1 of 1 prompts lose their start" in capsys.readouterr().err
+
+
+def test_the_context_shortens_an_answer_and_never_its_prompt(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = tiny(max_position_embeddings=16, num_hidden_layers=1)
+    saved("model", model)
+    fits, too_long = token_lists(13, 17)
+    options = {"until": ["never"], "max_gen_toks": 12, "do_sample": False}
+    one_row("say", {"question": words(fits), "answer": words(stock_greedy(model, fits, 3))}, generation_kwargs=options)
+    assert measured(("say", "exact_match,none")) == 1
+    one_row("say", {"question": words(too_long), "answer": "w5"})
+    assert gate({("say", "exact_match,none"): 1.0}, "--config", "gate.yaml") == 2
+    assert "A prompt of 17 tokens" in capsys.readouterr().err
+
+
+def test_a_gate_of_vllms_runs_and_turns_on_no_code(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    saved("model", tiny(num_hidden_layers=1))
+    one_row("pick", {"question": "w5", "choices": ["w6", "w7"]})
+    keys = {
+        "moe_backend": "flashinfer_cutlass",
+        "env_vars": {"VLLM_USE_FLASHINFER_MOE_FP8": "1"},
+        "backend": "vllm",
+        "tokenizer_mode": "deepseek_v4",
+        "required_gpu_arch": ["gfx950"],
+        "enforce_eager": False,
+        "max_model_len": 262144,
+        "trust_remote_code": True,
+    }
+    assert gate({("pick", "acc,none"): 0.0}, "--config", "gate.yaml", **keys) == 0
+    assert "VLLM_USE_FLASHINFER_MOE_FP8" not in os.environ
+    assert "`moe_backend` sets up vLLM's own run" in capsys.readouterr().err
+
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    Path("model/config.json").write_text(json.dumps(config))
+    Path("model/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    assert gate({("pick", "acc,none"): 0.0}, "--config", "gate.yaml", **keys) == 2
+    assert "--trust-remote-code" in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
+def test_the_vlm_backend_applies_the_chat_template_as_in_vllm(tmp_path):
+    path = tmp_path / "gate.yaml"
+    text = "model_name: m\ntasks: [{name: t, metrics: [{name: acc, value: 1}]}]\n"
+    for extra, applied in (
+        ("", False),
+        ("backend: vllm-vlm", True),
+        ("backend: vllm-vlm\napply_chat_template: false", False),
+    ):
+        path.write_text(text + extra)
+        assert read_gate(path).apply_chat_template is applied
+
+
+def test_no_file_is_overwritten(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    saved("model", tiny(num_hidden_layers=1))
+    one_row("pick", {"question": "w5", "choices": ["w6", "w7"]})
+    for name in ("gate.yaml", "model/config.json", "model/model.safetensors", "tasks/row.jsonl"):
+        assert gate({("pick", "acc,none"): 0.0}, "--config", "gate.yaml", "--output", name) == 2
+        assert "does not overwrite" in capsys.readouterr().err
+    for expected in (0.0, 2.0):
+        gate({("pick", "acc,none"): expected}, "--config", "gate.yaml")
+    passed = {path.name: json.loads(path.read_text())["passed"] for path in tmp_path.glob("eval_results*")}
+    assert passed == {"eval_results.1.json": True, "eval_results.json": False}

@@ -9,7 +9,17 @@ from ..inputs.typed import build, typed_values
 from ..messages import InputError, logger
 
 GATES = SHIPPED / "eval"
-ONLY_FOR_VLLM = ("enforce_eager", "required_gpu_arch", "batch_size")
+# Keys of vLLM's gates that set up its engine. `env_vars` holds its switches, and is never put into the environment.
+ONLY_FOR_VLLM = (
+    "batch_size",
+    "enable_mamba_cache_stochastic_rounding",
+    "enforce_eager",
+    "env_vars",
+    "mamba_ssm_cache_dtype",
+    "moe_backend",
+    "required_gpu_arch",
+    "tokenizer_mode",
+)
 
 
 @dataclass
@@ -26,14 +36,18 @@ class Task:
 
 @dataclass
 class Gate:
+    """One gate file. `trust_remote_code` only says what vLLM needs: a file never makes a model's own code run."""
+
     model_name: str
     tasks: list[Task]
     limit: float | None = None
     num_fewshot: int | None = None
     kv_cache_dtype: str = field(default="auto", metadata={"choices": ["auto", "fp8"]})
     weight_format: str = field(default="auto", metadata={"choices": ["auto", "bf16", "fp8", "nvfp4", "mxfp4"]})
-    max_model_len: int = 4096
-    apply_chat_template: bool = False
+    max_model_len: int | None = None
+    backend: str = field(default="vllm", metadata={"choices": ["vllm", "vllm-vlm"]})
+    trust_remote_code: bool = False
+    apply_chat_template: bool | None = None
     fewshot_as_multiturn: bool = False
     gen_kwargs: str | dict[str, Any] | None = None
     rtol: float = 0.08
@@ -42,29 +56,36 @@ class Gate:
     def __post_init__(self) -> None:
         if not self.tasks or not all(task.metrics for task in self.tasks):
             raise ValueError("a gate needs `tasks`, each with `metrics`.")
-        for name, least in (("limit", 1e-9), ("num_fewshot", 0), ("max_model_len", 2), ("rtol", 0)):
-            if (value := getattr(self, name)) is not None and value < least:
+        for name, minimum in (("limit", 1e-9), ("num_fewshot", 0), ("max_model_len", 2), ("rtol", 0)):
+            value = getattr(self, name)
+            if value is not None and not value >= minimum:
                 raise ValueError(f"`{name}` cannot be {value}.")
+        if self.apply_chat_template is None:
+            self.apply_chat_template = self.backend == "vllm-vlm"
 
     def passes(self, expected: float, measured: float, higher_is_better: bool) -> bool:
-        """A score that is better than expected is no miss."""
-        return (measured - expected) * (1 if higher_is_better else -1) >= -self.rtol * abs(expected)
+        """Return whether a score is within `rtol` of the expected one, or better."""
+        shortfall = expected - measured if higher_is_better else measured - expected
+        return shortfall <= self.rtol * abs(expected)
 
 
 def read_gate(path: Path) -> Gate:
+    """Read and check a gate file."""
     given = read_settings(path)
     for key in ONLY_FOR_VLLM:
         if given.pop(key, None):
             logger.info("%s: `%s` sets up vLLM's own run, and has no effect here.", path, key)
     gate = build(Gate, typed_values(given, Gate), str(path))
     if gate.include_path:
-        if not ((folder := beside(gate.include_path, path)) and folder.is_dir()):
+        folder = beside(gate.include_path, path)
+        if folder is None or not folder.is_dir():
             raise InputError(f"{path}: `include_path`, {gate.include_path}, is not a folder.")
         gate.include_path = str(folder.absolute())
     return gate
 
 
 def gate_files(config: str | None, list_file: str | None) -> list[Path]:
+    """Return the gate that `config` names, or those in `list_file`."""
     if list_file is None:
         return [find_file(str(config), GATES)]
     path = find_file(list_file, GATES, ".txt")
@@ -72,6 +93,7 @@ def gate_files(config: str | None, list_file: str | None) -> list[Path]:
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
     except (OSError, UnicodeError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from error
-    if not (names := [line for line in lines if line and not line.startswith("#")]):
+    names = [line for line in lines if line and not line.startswith("#")]
+    if not names:
         raise InputError(f"{path} names no gate.")
     return [path.parent / name if (path.parent / name).is_file() else find_file(name, GATES) for name in names]

@@ -1,104 +1,158 @@
-"""lm-evaluation-harness's `hf` backend, with its tokenising and templates, on our engine and packed forward."""
+"""lm-evaluation-harness's `hf` backend, with its tokenizing and templates, on our engine and packed forward."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from peft import PeftModel
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..layers.experts import peers_of
-from ..messages import logger
+from ..loading.origin import unwrap_adapter
+from ..messages import InputError, logger
 from ..rollout.engine import roll_out
 from ..rollout.generation import checked_prompts, context_of, read_sampling, set_options, vocabulary_size
 from ..rollout.sampling import Row, row_key
 from ..update.forward import can_pack, score
 
-BATCH_TOKENS = 8192
-LOOK_BACK = 16  # More tokens than the engine adds between two looks.
+# Padded tokens in one forward: enough to keep a GPU busy, in little memory beside the weights.
+MAX_BATCH_TOKENS = 8192
+# More tokens than the engine decodes between two checks for a stop string.
+STOP_STRING_WINDOW = 16
 
-Pair = tuple[list[int], list[int]]
+
+class Continuation(NamedTuple):
+    context: list[int]
+    ending: list[int]
 
 
 class EngineLM(HFLM):
-    """Where the experts are divided, every process runs the harness, and they split each list of requests."""
+    """Runs the harness's requests. Under expert parallel every rank runs the harness, and they split the requests.
 
-    def __init__(self, model: Any, tokenizer: Any, max_length: int, kv_cache_dtype: str) -> None:
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
-        length = min(max_length, context_of(model) or max_length)
-        super().__init__(base, backend="causal", tokenizer=tokenizer, max_length=length)
-        self.policy, self.kv_cache_dtype, self.packs = model.eval(), kv_cache_dtype, can_pack(model)
+    Prompts lose their start only to fit a `max_model_len` that the user has set.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel | PeftModel,
+        tokenizer: PreTrainedTokenizerBase,
+        max_model_len: int | None,
+        kv_cache_dtype: str,
+    ) -> None:
+        max_length = min(max_model_len or sys.maxsize, context_of(model) or sys.maxsize)
+        super().__init__(unwrap_adapter(model), backend="causal", tokenizer=tokenizer, max_length=max_length)
+        self.policy = model.eval()
+        self.truncates = max_model_len is not None
+        self.kv_cache_dtype = kv_cache_dtype
+        self.packs = can_pack(model)
         self.peers = peers_of(model)
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        groups, texts = defaultdict(list), [""] * len(requests)
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        by_options = defaultdict(dict)  # type: ignore[var-annotated]
         for index, request in enumerate(requests):
-            groups[repr(request.args[1])].append(index)
-        eos = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
-        for indices in groups.values():
-            options = dict(normalize_gen_kwargs(requests[indices[0]].args[1], self.max_gen_toks))
-            until, limit = handle_stop_sequences(options.pop("until"), eos=eos), options.pop("max_gen_toks")
-            options = {**set_options(self.model.generation_config), "cache_implementation": None, **options}
-            prompts = [self.tok_encode(requests[index].args[0]) or [self.prefix_token_id] for index in indices]
-            room = max(1, self.max_length - limit)
-            _report_cut(sum(len(prompt) > room for prompt in prompts), len(prompts))
-            ended = partial(self._has_stop_text, until)
-            rows = [
-                Row(prompt, row_key(index), limit, ended=ended)
-                for index, prompt in zip(
-                    indices, checked_prompts(self.model, [p[-room:] for p in prompts]), strict=True
-                )
-            ]
-            how = read_sampling(options, vocabulary_size(self.model))
-            own, quiet = slice(self.peers.rank, None, self.peers.size), disable_tqdm or self.peers.rank
-            roll_out(self.policy, rows[own], how, self.kv_cache_dtype, progress=not quiet)
-            for index, tokens in self.peers.pooled(
-                [*zip(indices[own], (row.tokens for row in rows[own]), strict=True)]
-            ):
-                texts[index] = postprocess_generated_text(self.tok_decode(tokens), until, None)
+            prompt, options = request.args
+            by_options[repr(options)][index] = prompt
+        texts = {}
+        for prompts in by_options.values():
+            texts |= self._generate(prompts, requests[min(prompts)].args[1], progress=not disable_tqdm)
+        return [texts[index] for index in range(len(requests))]
+
+    def _generate(self, prompts: dict[int, str], gen_kwargs: dict[str, Any], progress: bool) -> dict[int, str]:
+        """Complete prompts that share their options. Prompts and results are by the index of their request."""
+        options = dict(normalize_gen_kwargs(gen_kwargs, self.max_gen_toks))
+        until = handle_stop_sequences(options.pop("until"), eos=self.tokenizer.eos_token)
+        max_tokens = options.pop("max_gen_toks")
+        options = {**set_options(self.model.generation_config), "cache_implementation": None, **options}
+        params = read_sampling(options, vocabulary_size(self.model))
+        params = replace(params, stop_tokens=tuple(sorted({*params.stop_tokens, *self._special_ids(until)})))
+
+        encoded = [self.tok_encode(prompt) or [self.prefix_token_id] for prompt in prompts.values()]
+        room = max(1, self.max_length - (max_tokens if self.truncates else 1))
+        fitted = checked_prompts(self.model, self._fit(encoded, [room] * len(encoded)))
+        ended = partial(self._has_stop_string, until)
+        rows = {
+            index: Row(prompt, row_key(index), min(max_tokens, self.max_length - len(prompt)), ended=ended)
+            for index, prompt in zip(prompts, fitted, strict=True)
+        }
+        own = list(rows)[self.peers.rank :: self.peers.size]
+        progress = progress and self.peers.rank == 0
+        roll_out(self.policy, [rows[index] for index in own], params, self.kv_cache_dtype, progress=progress)
+
+        texts = {}
+        for index, tokens in self.peers.pooled([(index, rows[index].tokens) for index in own]):
+            answer = tokens[:-1] if tokens[-1] in params.stop_tokens else tokens
+            texts[index] = postprocess_generated_text(self.tok_decode(answer), until, None)
         return texts
 
-    def _has_stop_text(self, until: list[str], tokens: list[int]) -> bool:
-        tail = self.tokenizer.decode(tokens[-LOOK_BACK - max(map(len, until), default=0) :])
+    def _special_ids(self, until: list[str]) -> list[int]:
+        """Return the stop strings that are special tokens, such as the tokenizer's EOS. Decoding drops those."""
+        return [index for index, token in self.tokenizer.added_tokens_decoder.items() if token.content in until]
+
+    def _has_stop_string(self, until: list[str], tokens: list[int]) -> bool:
+        tail = self.tokenizer.decode(tokens[-STOP_STRING_WINDOW - max(map(len, until), default=0) :])
         return any(text and text in tail for text in until)
 
+    def _fit(self, prompts: list[list[int]], rooms: list[int]) -> list[list[int]]:
+        """Return the prompts cut to their `rooms`, or refuse one that is too long if the user has set no length."""
+        too_long = [len(prompt) for prompt, room in zip(prompts, rooms, strict=True) if len(prompt) > room]
+        if too_long and not self.truncates:
+            raise InputError(
+                f"A prompt of {max(too_long)} tokens leaves no room for its answer in the model's context of"
+                f" {self.max_length}. Set `max_model_len` to cut the start off long prompts."
+            )
+        if too_long:
+            logger.warning("%d of %d prompts lose their start, to fit max_model_len.", len(too_long), len(prompts))
+        return [prompt[-room:] for prompt, room in zip(prompts, rooms, strict=True)]
+
     @torch.no_grad()
-    def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False, **_: Any) -> list[Any]:
-        pairs = [(context[-max(1, self.max_length + 1 - len(ending)) :], ending) for _, context, ending in requests]
-        _report_cut(sum(pair[0] != request[1] for pair, request in zip(pairs, requests, strict=True)), len(pairs))
-        batches, results, peers = list(_batches(pairs)), [], self.peers
-        # Each process has to run as many batches as the others.
-        batches = (batches + [[0]] * (-len(batches) % peers.size))[peers.rank :: peers.size]
-        for batch in tqdm(batches, "Log-likelihoods", disable=disable_tqdm or peers.rank > 0, leave=False):
-            left, right = (max(len(pairs[index][side]) for index in batch) for side in (0, 1))
-            ids = torch.full((len(batch), left + right), -1)
-            for row, (context, ending) in zip(ids, (pairs[index] for index in batch), strict=True):
-                row[left - len(context) : left + len(ending)] = torch.tensor(context + ending)
-            ids = ids.to(self.device)
-            scored = score(self.policy, ids.clamp(min=0), (ids >= 0).long(), right, pack=self.packs, greedy=True)
-            for index, total, greedy in zip(batch, scored.logprobs.sum(1).tolist(), scored.greedy or (), strict=True):
-                results.append((index, (total, greedy)))
-        return [result for _, result in sorted(dict(peers.pooled(results)).items())]
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[object, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        endings = [ending for _, _, ending in requests]
+        rooms = [max(1, self.max_length + 1 - len(ending)) for ending in endings]
+        contexts = self._fit([context for _, context, _ in requests], rooms)
+        continuations = list(map(Continuation, contexts, endings))
+        batches = list(_batches(continuations))
+        # Each rank has to run as many batches as the others.
+        batches += [[0]] * (-len(batches) % self.peers.size)
+        own = batches[self.peers.rank :: self.peers.size]
+        results = []
+        for batch in tqdm(own, "Log-likelihoods", disable=disable_tqdm or self.peers.rank > 0, leave=False):
+            results += zip(batch, self._score([continuations[index] for index in batch]), strict=True)
+        return [result for _, result in sorted(dict(self.peers.pooled(results)).items())]
+
+    def _score(self, batch: list[Continuation]) -> list[tuple[float, bool]]:
+        """Return each ending's log-prob, and whether it is the greedy one."""
+        left = max(len(context) for context, _ in batch)
+        right = max(len(ending) for _, ending in batch)
+        ids = torch.full((len(batch), left + right), -1)
+        for row, (context, ending) in zip(ids, batch, strict=True):
+            row[left - len(context) : left + len(ending)] = torch.tensor(context + ending)
+        ids = ids.to(self.device)
+        scored = score(self.policy, ids.clamp(min=0), (ids >= 0).long(), right, pack=self.packs, greedy=True)
+        return list(zip(scored.logprobs.sum(1).tolist(), scored.greedy or (), strict=True))
 
 
-def _batches(pairs: list[Pair]) -> Iterator[list[int]]:
-    """Choices of one question lie together, so that they share its tokens."""
+def _batches(continuations: list[Continuation]) -> Iterator[list[int]]:
+    """Yield batches of indices. The choices of one question lie together, so that they share its tokens."""
+    contexts = [context for context, _ in continuations]
     batch: list[int] = []
     longest = 0
-    for index in sorted(range(len(pairs)), key=lambda i: (len(pairs[i][0]), pairs[i][0])):
-        length = sum(map(len, pairs[index]))
-        if batch and (len(batch) + 1) * max(longest, length) > BATCH_TOKENS:
+    for index in sorted(range(len(contexts)), key=lambda each: (len(contexts[each]), contexts[each])):
+        length = sum(map(len, continuations[index]))
+        if batch and (len(batch) + 1) * max(longest, length) > MAX_BATCH_TOKENS:
             yield batch
-            batch, longest = [], 0
+            batch = []
+            longest = 0
         batch.append(index)
         longest = max(longest, length)
     if batch:
         yield batch
-
-
-def _report_cut(count: int, total: int) -> None:
-    if count:
-        logger.warning("%d of %d prompts lose their start, to fit max_model_len.", count, total)

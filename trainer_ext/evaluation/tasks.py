@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from datasets.exceptions import DatasetsError
+from lm_eval.api.group import Group
+from lm_eval.api.task import Task
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
@@ -19,50 +21,66 @@ from .gate import Gate
 class Tasks:
     """`higher_is_better` is by task and metric, as the gate names them."""
 
-    manager: Any
-    loaded: list[Any]
+    manager: TaskManager
+    loaded: list[Task | Group]
     higher_is_better: dict[tuple[str, str], bool]
 
 
 def load_tasks(gate: Gate) -> Tasks:
-    manager, loaded, directions = TaskManager(include_path=gate.include_path), [], {}
+    """Load a gate's tasks, and refuse a task, a metric or a generation option that cannot be run."""
+    manager = TaskManager(include_path=gate.include_path)
     known = [*manager.all_subtasks, *manager.all_groups]
     for task in gate.tasks:
         if task.name not in known:
             close = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(task.name, known, 1))
             raise InputError(f"There is no task `{task.name}`.{close} Local tasks are found through `include_path`.")
-    extra = simple_parse_args_string(gate.gen_kwargs) if isinstance(gate.gen_kwargs, str) else gate.gen_kwargs or {}
+    loaded = {}
+    directions = {}
     for task in gate.tasks:
         found = _load(manager, task.name, gate.include_path)
-        loaded.append(found["groups"][task.name] if task.name in found["groups"] else found["tasks"][task.name])
-        metrics = {
-            f"{metric},{ensemble.name}": higher is not False
-            for each in found["tasks"].values()
-            for metric, higher in each.higher_is_better().items()
-            for ensemble in each._filters
-        }
-        if task.name in found["groups"]:
-            summed = {each.metric for each in loaded[-1].aggregate_metric_list or ()}
-            metrics = {name: higher for name, higher in metrics.items() if name.partition(",")[0] in summed}
+        group = found["groups"].get(task.name)
+        loaded[task.name] = found["tasks"][task.name] if group is None else group
+        metrics = _metrics(list(found["tasks"].values()), group)
         for metric in task.metrics:
             if metric.name not in metrics:
                 raise InputError(f"The task {task.name} has no metric `{metric.name}`. It has: {'; '.join(metrics)}.")
             directions[task.name, metric.name] = metrics[metric.name]
-        for each in found["tasks"].values():
-            if each.get_config("output_type") == "generate_until":
-                options = normalize_gen_kwargs({**each.get_config("generation_kwargs"), **extra})
-                if options["max_gen_toks"] < 1:
-                    raise InputError(f"max_gen_toks must be 1 or more, not {options['max_gen_toks']}.")
-                if options["max_gen_toks"] >= gate.max_model_len:
-                    raise InputError(
-                        f"max_model_len leaves no room for a prompt and {options['max_gen_toks']} new tokens."
-                    )
-                read_sampling({key: value for key, value in options.items() if key not in ("until", "max_gen_toks")}, 0)
-    return Tasks(manager, list({id(each): each for each in loaded}.values()), directions)
+        for name, subtask in found["tasks"].items():
+            if getattr(subtask, "MULTIMODAL", False):
+                raise InputError(f"The task {name} has images or audio, and eval runs text tasks only.")
+            if subtask.get_config("output_type") == "generate_until":
+                _check_generation(subtask, gate)
+    return Tasks(manager, list(loaded.values()), directions)
 
 
-def _load(manager: Any, name: str, folder: str | None) -> Any:
-    """A local task's files are looked for from the working folder, and then from `include_path`."""
+def _metrics(tasks: list[Task], group: Group | None) -> dict[str, bool]:
+    """Return whether higher is better, for each metric that a task or a group reports."""
+    metrics = {
+        f"{metric},{ensemble.name}": higher is not False
+        for task in tasks
+        for metric, higher in task.higher_is_better().items()
+        for ensemble in task._filters
+    }
+    if group is None:
+        return metrics
+    aggregated = {each.metric for each in group.aggregate_metric_list or ()}
+    return {name: higher for name, higher in metrics.items() if name.partition(",")[0] in aggregated}
+
+
+def _check_generation(task: Task, gate: Gate) -> None:
+    extra = simple_parse_args_string(gate.gen_kwargs) if isinstance(gate.gen_kwargs, str) else gate.gen_kwargs or {}
+    options = dict(normalize_gen_kwargs({**task.get_config("generation_kwargs"), **extra}))
+    options.pop("until", None)
+    max_tokens = options.pop("max_gen_toks")
+    if max_tokens < 1:
+        raise InputError(f"max_gen_toks must be 1 or more, not {max_tokens}.")
+    if gate.max_model_len is not None and max_tokens >= gate.max_model_len:
+        raise InputError(f"max_model_len leaves no room for a prompt and {max_tokens} new tokens.")
+    read_sampling(options, 0)
+
+
+def _load(manager: TaskManager, name: str, folder: str | None) -> dict[str, Any]:
+    """Load a task or a group. A local task's files are looked for from the working folder, then from `include_path`."""
     for place in (".", folder or "."):
         try:
             with chdir(place):
