@@ -10,7 +10,6 @@ prompt_column: question
 answer_column: answer
 prompt_as_chat: true
 
-max_length: 1024
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 2
 num_train_epochs: 1

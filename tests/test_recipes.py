@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +11,16 @@ import pytest
 import torch
 import yaml
 from peft import PeftModel
-from tiny import chat_tokenizer, exchanges, saved, tiny
+from safetensors.torch import load_file
+from support.data_files import own_cache  # noqa: F401
+from tiny import chat_tokenizer, exchanges, lora, saved, tiny
 
 from trainer_ext.cli import main
+from trainer_ext.inputs import rewards
 from trainer_ext.inputs.recipe import Recipe
-from trainer_ext.inputs.rewards import final_number_reward
+from trainer_ext.inputs.resolved import resolved_text
 from trainer_ext.inputs.settings import SHIPPED, read_flags, read_settings
+from trainer_ext.messages import InputError
 
 RECIPE = """\
 model_name_or_path: model
@@ -53,6 +58,34 @@ def test_values_take_the_type_of_their_field_and_flags_win(folder):
 
 
 @pytest.mark.parametrize(
+    ("spelling", "key", "value"),
+    [
+        ("seed: 1e3", "seed", 1000),
+        ("seed: 1_000", "seed", 1000),
+        ("save_steps: 50", "save_steps", 50),
+        ("learning_rate: !!float 1e-4", "learning_rate", 1e-4),
+        ("max_completion_length: None", "max_completion_length", None),
+        ("bf16: off", "bf16", False),
+        ("save_strategy: false", "save_strategy", "no"),
+        ("run_name: 1e3", "run_name", "1e3"),
+        ("run_name: 'null'", "run_name", "null"),
+        ("resume_from_checkpoint: yes", "resume_from_checkpoint", True),
+        ("<<: {seed: 1, data_seed: 2}\nseed: 3", "seed", 3),
+        ("generation_kwargs: {a: 007, b: no, c: 1e-4}", "generation_kwargs", {"a": "007", "b": "no", "c": 1e-4}),
+        ("--reward_weights 1 -1e-2", "reward_weights", [1.0, -0.01]),
+        ("--report_to=[]", "report_to", []),
+        ("--lora-target-modules=q_proj v_proj --use_peft", "lora_target_modules", ["q_proj", "v_proj"]),
+        ("--system_prompt {x}", "system_prompt", "{x}"),
+    ],
+)
+def test_a_spelling_gives_its_value(tmp_path, monkeypatch, spelling, key, value):
+    monkeypatch.chdir(tmp_path)
+    start = "model_name_or_path: model\n"
+    recipe = parsed(start, *spelling.split()) if spelling.startswith("--") else parsed(start + spelling)
+    assert repr(recipe.values[key]) == repr(value)
+
+
+@pytest.mark.parametrize(
     "content", [RECIPE.encode("utf-8-sig"), RECIPE.encode("utf-16"), RECIPE.replace("\n", " \r\n").encode()]
 )
 def test_a_recipe_as_an_editor_saves_it(folder, content):
@@ -82,6 +115,12 @@ BAD = [
     ("seed: " + "[" * 17 + "]" * 17, "limit of 16 levels"),
     ("#" * 2**18, "limit of 256 KiB"),
     (BOMB, "limit of 20000 values"),
+    (f"generation_kwargs: {{a: &a {'x' * 100_000}, b: [{'*a,' * 20}]}}", "limit of 1048576 characters"),
+    ("generation_kwargs: &a {b: *a}", "16 levels"),
+    ("learning_rate: nan", "line 9: `learning_rate` must be a number"),
+    ("lora_r: true", "line 9: `lora_r` must be a whole number"),
+    ("datasets: [{path: a, fration: 1}]", "line 9: `datasets`, item 1, `fration`"),
+    ("model_init_kwargs: {<<: {trust_remote_code: true}}", "cannot allow remote code"),
     ("--dataset_name missing.csv", "missing.csv does not exist"),
     ("--dataset_name empty.jsonl", "is empty"),
     ("--reward_funcs nowhere.reward", "nowhere.reward cannot be imported"),
@@ -142,10 +181,114 @@ def test_a_shipped_recipe_runs_on_a_stand_in_from_any_folder(folder, path):
     assert (folder / "out/adapter_model.safetensors").exists()
 
 
+def run(folder, recipe, *flags, method="grpo"):
+    (folder / "recipe.yaml").write_text(recipe)
+    return main([method, "--config", "recipe.yaml", "--max_steps", "1", *flags])
+
+
+def test_only_the_names_in_env_are_saved_and_a_rerun_takes_the_values_from_the_environment(folder, capsys):
+    secrets = "env: {DB_PASS: secret0, PLAIN: secret1}\nhub_token: secret2\nmodel_init_kwargs: {token: secret3}\n"
+    assert run(folder, RECIPE + secrets + "vllm_server_base_url: http://me:secret4@127.0.0.1:1\n") == 0
+    text = (folder / "out/resolved_recipe.yaml").read_text()
+    assert os.environ["PLAIN"] == "secret1" and "secret" not in text
+    assert parsed(text).script.env == ["DB_PASS", "PLAIN"]
+    del os.environ["DB_PASS"]
+    assert main(["grpo", "--config", "out/resolved_recipe.yaml"]) == 2
+    assert "`env` takes DB_PASS from the environment" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [("It is 1,000.", "so 5 + 995\n#### 1000", 1), ("7", "007", 1), ("#### 18\nQuestion 2", 18, 1), ("$2.50", "2.5", 1),
-     ("\\boxed{-3} of 4", "-3", 1), ("10-3", "-3", 0), ("12 or 13", "12", 0), ("none", "0", 0), ("1,2", "12", 0)],
-)  # fmt: skip
-def test_the_final_number(completion, answer, reward):
-    assert final_number_reward([completion, [{"content": completion}]], [answer] * 2) == [reward] * 2
+    "line",
+    [
+        "env: {KEY: *secret}",
+        "env: {KEY: !secret x}",
+        "env: [KEY=secret]",
+        "env: {KEY=secret}",
+        "hub_token: [secret]",
+        "eval_dataset_name: http://me:secret@127.0.0.1:1/a.csv\neval_strategy: epoch",
+    ],
+)
+def test_no_message_shows_a_secret(folder, line, capsys):
+    assert run(folder, RECIPE + line) == 2
+    assert "secret" not in capsys.readouterr().err.replace(str(folder), "")
+
+
+def test_a_resolved_recipe_reads_back_as_the_same_values(folder):
+    more = "run_name: '1e5'\nsystem_prompt: 'None'\nsave_strategy: no\nlearning_rate: 1e-5\nmax_grad_norm: .inf\n"
+    recipe = parsed(RECIPE + more + "generation_kwargs: {a: '1e5', b: 1e-9, c: 'true', d: [1, null], e: no}\n")
+    assert parsed(resolved_text(recipe)).values == recipe.values | {"dataset_name": str(folder / "rows.jsonl")}
+
+
+def test_a_resolved_recipe_of_the_first_release_still_runs(folder):
+    first_release = """\
+model_name_or_path: model
+datasets:
+- path: json
+  name: null
+  data_dir: null
+  data_files: rows.jsonl
+  split: train
+  columns: null
+  fraction: null
+use_peft: true
+learning_rate: 1.0e-05
+save_strategy: 'no'
+env:
+  RUN_NOTE: '1'
+output_dir: out
+"""
+    assert run(folder, first_release, method="sft") == 0
+    assert os.environ["RUN_NOTE"] == "1" and (folder / "out/adapter_model.safetensors").exists()
+
+
+def test_no_run_overwrites_the_resolved_recipe_of_an_earlier_one(folder):
+    assert run(folder, RECIPE, "--save_steps", "1") == 0
+    texts = [(folder / "out/resolved_recipe.yaml").read_text()]
+    for flags in (["--resume_from_checkpoint", "--max_steps", "2"], ["--no_resume_from_checkpoint", "--seed", "5"]):
+        assert main(["grpo", "--config", "out/resolved_recipe.yaml", *flags]) == 0
+        texts.append((folder / "out/resolved_recipe.yaml").read_text())
+    assert len(set(texts)) == 3
+    assert {path.read_text() for path in folder.rglob("resolved_recipe*.yaml")} == set(texts)
+
+
+def test_a_path_in_advice_is_quoted_for_the_shell(capsys):
+    assert main(["sft", "my recipe $(date).yaml"]) == 2
+    assert shlex.split(capsys.readouterr().err.partition("--config")[2]) == ["my recipe $(date).yaml"]
+
+
+@pytest.mark.parametrize("source", ["exit()", "def reward(**columns): exit()"])
+def test_a_reward_that_exits_does_not_end_the_run_as_a_success(folder, source, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    name = f"exits_{len(source)}"
+    (folder / f"{name}.py").write_text(f"from sys import exit\n{source}")
+    assert run(folder, RECIPE, "--reward_funcs", f"{name}.reward") == 2
+
+
+def test_the_final_number_reward_knows_that_the_template_opened_the_reasoning(folder, monkeypatch):
+    monkeypatch.setattr(rewards, "final_number", lambda text: 42)
+    (folder / "sums.csv").write_text("prompt,answer\n" + "w5,42\n" * 4)
+    flags = ["--dataset_name", "sums.csv", "--prompt_as_chat", "--reward_funcs", "final_number_reward"]
+    found = []
+    for ending in ("", "<think>"):
+        (folder / "model/chat_template.jinja").write_text("{{ messages[0].content }} " + ending)
+        assert run(folder, RECIPE, *flags, "--logging_steps", "1") == 0
+        found.append(json.loads((folder / "out/trainer_state.json").read_text())["log_history"][0]["reward"])
+    assert found == [1, 0]
+
+
+@pytest.mark.parametrize("start", [["--adapter", "out"], ["--model_name_or_path", "out"]])
+def test_a_recipe_goes_on_training_a_saved_adapter(folder, start):
+    recipe = "model_name_or_path: model\ndataset_name: rows.jsonl\nuse_peft: true\nlora_r: 2\noutput_dir: out\n"
+    assert run(folder, recipe, "--learning_rate", "1e-2", method="sft") == 0
+    assert run(folder, recipe, *start, "--learning_rate", "1e-5", "--output_dir", "next", method="sft") == 0
+    before, after = (load_file(f"{name}/adapter_model.safetensors") for name in ("out", "next"))
+    assert 0 < max((after[name] - before[name]).abs().max() for name in before) < 2e-5
+
+
+@pytest.mark.parametrize("line", ["lora_r: 4", "lora_target_modules: [k_proj]", "use_dora: true", "use_peft: false"])
+def test_lora_keys_that_contradict_a_saved_adapter_are_refused(folder, line):
+    lora().save_pretrained("saved")
+    for start in ("model_name_or_path: model\nadapter: saved\n", "model_name_or_path: saved\n"):
+        assert parsed(start + "lora_alpha: 3\nlora_target_parameters: null\n").peft_config is None
+        with pytest.raises(InputError, match=line.partition(":")[0]):
+            parsed(start + line)

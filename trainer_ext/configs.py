@@ -56,6 +56,11 @@ class ModelConfig(trl.ModelConfig):
 class SFTConfig(_Shared, trl.SFTConfig):
     """`trl.SFTConfig`, with `weight_format`, `fp8_activations`, `expert_parallel_size` and `layer_graphs`."""
 
+    max_length: int | None = field(
+        default=None,
+        metadata={"help": "Rows are cut to this many tokens, and packs hold this many. By default no row is cut."},
+    )
+
 
 @dataclass
 class GRPOConfig(_Shared, trl.GRPOConfig):

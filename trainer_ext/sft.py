@@ -1,15 +1,23 @@
 """TRL's SFT trainer, on our kernels."""
 
 import copy
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import trl
-from datasets import Dataset
-from transformers import TrainingArguments
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
+from trl.data_utils import get_dataset_column_names
 from trl.trainer.utils import add_fused_lm_head
 
 from .configs import SFTConfig
-from .messages import InputError, logger
+from .inputs.chat_template import ChatTemplate
+from .inputs.columns import Columns, sft_forms
+from .inputs.convert import convert_for_trainer, has_transform
+from .inputs.sft_data import RowTokenizer, fit_lengths, tokenize_dataset
+from .messages import InputError
+from .rollout.generation import context_of
 from .training.base import TrainerBase, bound, default_output_dir
 from .training.checks import SFT_CHOICES, check_arguments, check_columns
 from .update.forward import base_model
@@ -27,41 +35,48 @@ class SFTTrainer(TrainerBase, trl.SFTTrainer):
         check_arguments(config, SFT_CHOICES)
         if given["train_dataset"] is None:
             raise InputError("SFT needs a `train_dataset`.")
-        forms = [{"prompt", "completion"}, {"messages"}, {config.dataset_text_field}, {"conversations"}, {"input_ids"}]
-        if given["formatting_func"] or (config.dataset_kwargs or {}).get("skip_prepare_dataset"):
-            forms = []
-        check_columns(given["train_dataset"], "training", *forms)
-        check_columns(given["eval_dataset"], "evaluation", *forms)
-        self._load_and_init(trl.SFTTrainer.__init__, given)
+        reads_rows = not (given["formatting_func"] or (config.dataset_kwargs or {}).get("skip_prepare_dataset"))
+        for key, name in (("train_dataset", "training"), ("eval_dataset", "evaluation")):
+            check_columns(given[key], name)
+            if reads_rows:
+                given[key] = _converted(given[key], config, name)
+
+        @wraps(trl.SFTTrainer.__init__)
+        def init(trainer: SFTTrainer, **arguments: Any) -> None:
+            # TRL prepares the data before it sets `self.model`.
+            self._context_length = context_of(arguments["model"])
+            trl.SFTTrainer.__init__(trainer, **arguments)
+
+        self._load_and_init(init, given)
         if config.device.type == "cpu" and self.model.dtype.itemsize == 2:
             # Most CPUs have no 16-bit matmul, and take many times longer over one than over its fp32 copy.
             outputs = ("log_probs", "entropy", "is_top1")
             add_fused_lm_head(base_model(self.model), cast_lm_head_to_fp32=True, outputs=outputs)
 
     def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
-    ) -> Any:
-        """TRL cuts long rows, and drops those left with no label, without a word. Here they are counted first."""
-        if isinstance(dataset, Dataset) and args.max_length is not None:
+        self,
+        dataset: Dataset | IterableDataset,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin,
+        args: trl.SFTConfig,
+        packing: bool,
+        formatting_func: Callable[[dict[str, Any]], str] | None,
+        dataset_name: str,
+    ) -> Dataset | IterableDataset:
+        """Tokenize whole rows, check their lengths, and then let TRL cut, pack and shuffle them."""
+        if not (formatting_func or has_transform(dataset) or "input_ids" in get_dataset_column_names(dataset)):
+            template = ChatTemplate(processing_class, self.chat_template)
+            masks = (self.completion_only_loss, args.assistant_only_loss)
+            tokenize = RowTokenizer(template, dataset_name, args.dataset_text_field, *masks)
+            dataset = tokenize_dataset(_converted(dataset, args, dataset_name), tokenize, args.dataset_num_proc)
+        else:
             whole = copy.copy(args)
-            whole.max_length, whole.shuffle_dataset = None, False
+            whole.max_length = None
+            whole.shuffle_dataset = False
             dataset = super()._prepare_dataset(dataset, processing_class, whole, False, formatting_func, dataset_name)
-            formatting_func = None
-            if not packing or args.packing_strategy == "bfd":
-                from_end = args.truncation_mode == "keep_end" and not packing
-                _report_cut_rows(dataset, dataset_name, args.max_length, from_end)
-        return super()._prepare_dataset(dataset, processing_class, args, packing, formatting_func, dataset_name)
+        dataset, args, packing = fit_lengths(dataset, dataset_name, args, packing, self._context_length)
+        return super()._prepare_dataset(dataset, processing_class, args, packing, None, dataset_name)
 
 
-def _report_cut_rows(dataset: Dataset, name: str, limit: int, from_end: bool) -> None:
-    cut, unlabelled = [], []
-    for number, labels in enumerate(dataset["labels"], 1):
-        if len(labels) > limit:
-            cut.append(number)
-        if all(label == -100 for label in (labels[-limit:] if from_end else labels[:limit])):
-            unlabelled.append(number)
-    if len(unlabelled) == len(dataset):
-        raise InputError(f"No row of the {name} data set has a token to learn within max_length={limit}. Raise it.")
-    for rows, what in ((cut, f"are cut to max_length={limit}"), (unlabelled, "have no token left to learn from")):
-        if rows:
-            logger.warning("%d of %d %s rows %s. The first is row %d.", len(rows), len(dataset), name, what, rows[0])
+def _converted(dataset: Any, args: trl.SFTConfig, name: str) -> Any:
+    columns = Columns({}, sft_forms(args.dataset_text_field), text_field=args.dataset_text_field, allow_blank=True)
+    return convert_for_trainer(dataset, columns, f"The {name} data set", args.dataset_num_proc)

@@ -1,131 +1,237 @@
-"""The data sets that a recipe names: a file, a folder, a Hub name, or TRL's mixture."""
+"""Load the data sets that a recipe names: a file, a folder, a Hub name, or TRL's mixture."""
 
-from collections.abc import Callable
-from functools import cache
+import glob
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import datasets
 import pyarrow
-import trl
-from datasets import Dataset
+from datasets import Dataset, DatasetBuilder, IterableDataset
+from datasets.fingerprint import Hasher
+from trl.trainer.utils import global_then_local_main_first
 
-from ..messages import InputError
-from .columns import CONVERSATIONS, Columns
-from .files import SUFFIXES, read_rows
-from .recipe import Recipe
-from .rewards import final_number
+from ..messages import InputError, logger
+from ..redaction import redact_url
+from .arrow import with_exact_json
+from .columns import Columns, sft_forms
+from .convert import TextFile, convert_dataset, from_text_files, mark_converted
+from .files import SUFFIXES
+from .recipe import DatasetSource, Recipe
 from .settings import beside
 
+Data: TypeAlias = Dataset | IterableDataset
 
-def load_datasets(recipe: Recipe, method: str) -> tuple[Any, Any]:
-    """For training, and for evaluation if the recipe evaluates."""
-    script, columns, evaluation = recipe.script, _columns(recipe, method), None
+# What follows a split's name in the name of one of its shards: train_2, train-0001, train-00000-of-00004-1a2b.
+_SHARD = r"([-_. ]?(part|shard)?[-_.]?\d+(-of-\d+(-\w+)?)?)?"
+
+
+def load_datasets(recipe: Recipe, method: str) -> tuple[Data, Data | None]:
+    """Return the training data, and the evaluation data if the recipe evaluates."""
+    script = recipe.script
     if bool(script.dataset_name) == bool(recipe.mixture.datasets):
         raise InputError("Set one of `dataset_name` and `datasets`.")
-    mixture = cache(lambda: trl.get_dataset(recipe.mixture))
+    columns = _columns(recipe, method)
+    evaluates = recipe.args.eval_strategy != "no"
 
-    def load(name: str | None, split: str) -> Any:
-        if name is None:
-            return from_library(lambda: mixture()[split], f"mixture's {split} split", columns)
-        return load_split(
-            name, split, columns, recipe.path, name=script.dataset_config, streaming=script.dataset_streaming
-        )
+    def load(name: str, split: str) -> Data:
+        source = DatasetSource(name, script.dataset_config, split=split)
+        return load_source(source, columns, recipe.path, script.dataset_streaming)
 
-    train = load(script.dataset_name, script.dataset_train_split)
-    if recipe.args.eval_strategy != "no":
-        path = script.dataset_name and beside(script.dataset_name, recipe.path)
-        if path and path.is_file() and not script.eval_dataset_name:
+    if not script.dataset_name:
+        train, evaluation = _load_mixture(recipe, columns)
+        if evaluates and evaluation is None and not script.eval_dataset_name:
+            raise InputError("`eval_strategy` is set with `datasets`. Set `test_split_size` or `eval_dataset_name`.")
+    else:
+        path = beside(script.dataset_name, recipe.path)
+        if evaluates and path and path.is_file() and not script.eval_dataset_name:
             raise InputError("`eval_strategy` is set and `dataset_name` is one file. Set `eval_dataset_name` too.")
-        evaluation = load(script.eval_dataset_name or script.dataset_name, script.dataset_test_split)
-    if "final_number_reward" in (getattr(script, "reward_funcs", None) or ()):
-        for what, dataset in (("training", train), ("evaluation", evaluation)):
-            for number, answer in enumerate(dataset["answer"] if isinstance(dataset, Dataset) else (), 1):
-                if final_number(answer) is None:
-                    raise InputError(f"Row {number} of the {what} data has no number in its answer, {answer!r:.80}.")
-    return train, evaluation
+        train = load(script.dataset_name, script.dataset_train_split)
+    if not evaluates:
+        return train, None
+    name = script.eval_dataset_name or script.dataset_name
+    return train, load(name, script.dataset_test_split) if name else evaluation
 
 
 def _columns(recipe: Recipe, method: str) -> Columns:
-    script, sources = recipe.script, {"prompt": recipe.script.prompt_column}
+    script = recipe.script
+    sources = {"prompt": script.prompt_column}
+    text_field = None
+    rewards = set(getattr(script, "reward_funcs", None) or ())
     if method == "sft":
         sources["completion"] = script.answer_column
-        forms = [
-            {"prompt", "completion"},
-            {"messages"},
-            {recipe.args.dataset_text_field},
-            {"conversations"},
-            {"input_ids"},
-        ]
-        forms = forms[:1] if any(sources.values()) else forms
+        text_field = recipe.args.dataset_text_field
+        forms = [{"prompt", "completion"}] if any(sources.values()) else sft_forms(text_field)
     else:
-        rewards, forms = script.reward_funcs or (), [{"prompt"}]
+        forms = [{"prompt"}]
         sources["answer"] = script.answer_column or ("answer" if "final_number_reward" in rewards else None)
-        if {"accuracy_reward", "reasoning_accuracy_reward"} & set(rewards):
+        if {"accuracy_reward", "reasoning_accuracy_reward"} & rewards:
             sources["solution"] = script.answer_column or "solution"
-    as_chat = script.prompt_as_chat or bool(script.system_prompt)
-    return Columns({target: name for target, name in sources.items() if name}, forms, as_chat, script.system_prompt)
+    return Columns(
+        {target: name for target, name in sources.items() if name},
+        forms,
+        as_chat=script.prompt_as_chat or bool(script.system_prompt),
+        system_prompt=script.system_prompt,
+        text_field=text_field,
+        numeric_answer="final_number_reward" in rewards,
+    )
 
 
-def load_split(name: str, split: str, columns: Columns, recipe: Path | None, /, **hub_options: Any) -> Any:
-    """A file is one split, whatever `split` is."""
-    path = beside(name, recipe)
+def _load_mixture(recipe: Recipe, columns: Columns) -> tuple[Data, Data | None]:
+    """Join the recipe's `datasets` as `trl.get_dataset` does, but converted first, and split from the run's seed."""
+    mixture = recipe.mixture
+    parts = [load_source(source, columns, recipe.path, mixture.streaming) for source in mixture.datasets]
+    fractions = [source.fraction for source in mixture.datasets]
+    if fractions[0] is not None:
+        total = min(len(part) / fraction for part, fraction in zip(parts, fractions, strict=True) if fraction)
+        parts = [part.select(range(round(total * fraction))) for part, fraction in zip(parts, fractions, strict=True)]
+    first_rows = [row for part in parts for row in islice(part, 1)]
+    converted = Columns({}, columns.forms, text_field=columns.text_field, allow_blank=True)
+    if len({converted.resolve(row, "The mixture").form for row in first_rows}) > 1:
+        raise InputError("The data sets in `datasets` have different forms of rows. Give them the same columns.")
+    if mixture.streaming:
+        # `concatenate_datasets` would pass a stream's messages through Arrow again.
+        blank = {name: None for row in first_rows for name in row}
+        return mark_converted(IterableDataset.from_generator(_chain, gen_kwargs={"parts": parts, "blank": blank})), None
+    with _library_errors("mixture"), global_then_local_main_first():
+        whole = mark_converted(with_exact_json(datasets.concatenate_datasets(parts)))
+        if mixture.test_split_size is None:
+            return whole, None
+        splits = whole.train_test_split(test_size=mixture.test_split_size, seed=recipe.args.seed)
+    return with_exact_json(splits["train"]), with_exact_json(splits["test"])
+
+
+def _chain(parts: list[Data], blank: dict[str, None]) -> Iterator[dict[str, object]]:
+    for part in parts:
+        for row in part:
+            yield blank | row
+
+
+def load_source(source: DatasetSource, columns: Columns, recipe: Path | None, streaming: bool = False) -> Data:
+    """Load one split. A file is one split, whatever the split is called."""
+    path = beside(source.path, recipe)
+    if path is None and (source.path.lower().endswith(SUFFIXES) or source.path.startswith(("/", ".", "~"))):
+        raise InputError(f"The data file {source.path} does not exist.")
     if path and path.is_file():
-        return from_file(path, columns)
-    if path is None and (name.lower().endswith(SUFFIXES) or name.startswith(("/", ".", "~"))):
-        raise InputError(f"The data file {name} does not exist.")
-    if path and (files := [file for suffix in SUFFIXES if (file := path / f"{split}{suffix}").is_file()]):
-        return from_file(files[0], columns)
-    return from_library(lambda: datasets.load_dataset(str(path or name), split=split, **hub_options), name, columns)
+        return from_files([path], columns, source.columns)
+    if path and not (source.data_dir or source.data_files):
+        files = _split_files(path, _split_name(source))
+        if files:
+            logger.info("The %s split of %s is %s.", source.split, path, ", ".join(file.name for file in files))
+            return _slice(from_files(files, columns, source.columns), source)
+    if path:
+        source = replace(source, path=str(path))
+    if columns.text_field and not columns.sources:
+        columns = replace(columns, allow_blank=True)  # Published corpora, such as WikiText, have blank lines.
+    return _from_library(source, columns, streaming)
 
 
-def from_library(load: Callable[[], Any], name: str, columns: Columns) -> Any:
-    try:
-        dataset = load()
-    except (OSError, ValueError, KeyError, datasets.exceptions.DatasetsError) as error:
-        raise InputError(f"The data set {name} cannot be loaded: {error.__cause__ or error}") from error
-    columns = columns.resolved(dataset.column_names or list(next(iter(dataset), ())), f"The data set {name}")
-    if not (columns.as_chat or any(target != source for target, source in columns.sources.items())):
+def from_files(paths: list[Path], columns: Columns, selected: list[str] | None = None) -> Dataset:
+    """Load local files, all of them text or all of them Parquet, as one data set."""
+    for path in paths:
+        if path.suffix.lower() not in SUFFIXES:
+            raise InputError(f"{path} is not a data file that can be read. Save it as one of {', '.join(SUFFIXES)}.")
+    if paths[0].suffix.lower() != ".parquet":
+        return from_text_files([TextFile(path, str(path), path.suffix.lower()) for path in paths], columns, selected)
+    name = str(paths[0] if len(paths) == 1 else paths[0].parent)
+    with _library_errors(name):
+        # By default a whole row group is read at once, which can be the whole file.
+        patterns = [glob.escape(str(path)) for path in paths]
+        dataset = Dataset.from_parquet(patterns, batch_size=1000)
+        dataset = dataset.select_columns(selected) if selected else dataset
+    return convert_dataset(dataset, columns, name)
+
+
+def _split_files(folder: Path, split: str) -> list[Path]:
+    """Return the files of a split in `folder`, in the order of their numbers, or none if `datasets` is to choose."""
+    with _library_errors(str(folder)):
+        candidates = [path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.is_file()]
+    related = [path for path in candidates if re.fullmatch(rf"{re.escape(split)}([-_. \d].*)?", path.stem)]
+    shards = [path for path in related if re.fullmatch(re.escape(split) + _SHARD, path.stem)]
+    has_card = (folder / "README.md").exists()
+    if not any(path.stem == split for path in shards) and (has_card or len(shards) < len(related)):
+        return []
+    shards.sort(key=lambda path: ([int(digits) for digits in re.findall(r"\d+", path.stem)], path.name))
+    for path in related:
+        if path not in shards or path.suffix.lower() != shards[0].suffix.lower():
+            advice = f"Name the one file to use, or number the files in one format, as in {split}-1{shards[0].suffix}."
+            raise InputError(f"{path} may or may not belong with {shards[0].name}. {advice}")
+    return shards
+
+
+def _from_library(source: DatasetSource, columns: Columns, streaming: bool) -> Data:
+    """Let `datasets` find a source's files. Its readers get only those that ours cannot take."""
+    name = redact_url(source.path)
+    options = {"name": source.name, "data_dir": source.data_dir, "data_files": source.data_files}
+    with _library_errors(name):
+        files = None if streaming else _text_files(source.path, options, _split_name(source))
+        if files is None:
+            dataset = datasets.load_dataset(source.path, split=source.split, streaming=streaming, **options)
+            dataset = dataset.select_columns(source.columns) if source.columns else dataset
+    if files is None:
+        return convert_dataset(dataset, columns, f"The data set {name}")
+    return _slice(from_text_files(files, columns, source.columns), source)
+
+
+def _split_name(source: DatasetSource) -> str:
+    """Return the split without its slice, as in `train[:10%]`. A sum of splits is left whole, for `datasets`."""
+    return source.split if "+" in source.split else source.split.partition("[")[0]
+
+
+def _slice(dataset: Dataset, source: DatasetSource) -> Dataset:
+    if source.split == _split_name(source):
         return dataset
-    return dataset.map(lambda row, index: columns.convert(row, f"{name}, row {index + 1}"), with_indices=True)
+    with _library_errors(source.path):
+        (rows,) = datasets.ReadInstruction.from_spec(source.split).to_absolute({_split_name(source): len(dataset)})
+        return dataset.select(range(rows.from_ or 0, len(dataset) if rows.to is None else rows.to))
 
 
-def from_file(path: Path, columns: Columns) -> Dataset:
-    rows = read_rows(path, columns.expected)
-    columns = columns.resolved(list({name: None for _, row in rows for name in row}), str(path))
-    places, converted = [place for place, _ in rows], [columns.convert(row, f"{path}, {place}") for place, row in rows]
-    table, free_form = {}, []
-    for name in {name: None for row in converted for name in row}:
-        table[name] = _of_one_kind([row.get(name) for row in converted], name, places, path)
-        if not _arrow_keeps(table[name]):
-            free_form.append(name)
+def _text_files(path: str, options: dict[str, object], split: str) -> list[TextFile] | None:
+    """Download a split that is plain JSON or CSV, or return None for any other.
+
+    The readers of `datasets` would turn `007` into 7, and 2 into 2.0. The list of files is kept, for a run offline.
+    """
+    record = Path(datasets.config.HF_DATASETS_CACHE, "trainer_ext", f"{Hasher.hash((path, options, split))}.json")
     try:
-        features = Dataset.from_dict({name: table[name] for name in table if name not in free_form}).features
-        features |= {
-            name: datasets.List(datasets.Json()) if name in CONVERSATIONS else datasets.Json() for name in free_form
-        }
-        return Dataset.from_dict(table, datasets.Features({name: features[name] for name in table}))
-    except (pyarrow.ArrowException, UnicodeError, OverflowError) as error:
-        raise InputError(f"{path} holds a value that a data set cannot: {error}") from error
+        builder = datasets.load_dataset_builder(path, **options)
+    except ConnectionError:
+        if not record.exists():
+            raise
+        builder = None
+    if builder is None or (not builder.config.data_files and record.exists()):
+        entries = json.loads(record.read_text(encoding="utf-8"))
+        return [TextFile(Path(local), name, suffix) for local, name, suffix in entries]
+    if not _is_plain_text(builder) or split not in builder.config.data_files:
+        return None
+    manager = datasets.DownloadManager()
+    suffix = ".json" if builder.name == "json" else ".tsv" if builder.config.sep == "\t" else ".csv"
+    entries = [
+        (local, redact_url(url), suffix)
+        for url in builder.config.data_files[split]
+        for local in manager.iter_files(manager.download_and_extract(url))
+    ]
+    record.parent.mkdir(parents=True, exist_ok=True)
+    record.write_text(json.dumps(entries), encoding="utf-8")
+    return [TextFile(Path(local), name, suffix) for local, name, suffix in entries]
 
 
-def _of_one_kind(values: list[Any], name: str, places: list[str], path: Path) -> list[Any]:
-    """Numbers among text become text, as do whole numbers too large for 64 bits."""
-    kinds = {type(value) for value in values if value is not None}
-    if name in CONVERSATIONS and kinds == {str, list}:
-        other = next(place for place, value in zip(places, values, strict=True) if type(value) is not type(values[0]))
-        raise InputError(f"{path}, {other}: `{name}` mixes plain text and chat messages. Set `prompt_as_chat: true`.")
-    huge = any(type(value) is int and abs(value) >= 2**63 for value in values)
-    if (str in kinds or huge) and kinds <= {str, int, float, bool}:
-        return [value if value is None else str(value) for value in values]
-    return values
-
-
-def _arrow_keeps(values: list[Any]) -> bool:
-    """Arrow gives objects the union of their keys, and a chat template would print the added ones."""
-    if all(value is None or isinstance(value, str) for value in values):
-        return True
-    try:
-        return pyarrow.array(values).to_pylist() == values or not any(isinstance(v, list | dict) for v in values)
-    except (pyarrow.ArrowException, OverflowError):
+def _is_plain_text(builder: DatasetBuilder) -> bool:
+    """Return whether the files are JSON or CSV, and the data set's card says nothing on how to read them."""
+    if builder.name not in ("json", "csv") or builder.info.features:
         return False
+    default = type(builder.config)()
+    naming = ("name", "version", "description", "data_dir", "data_files", "sep")
+    return all(value == getattr(default, key) for key, value in vars(builder.config).items() if key not in naming)
+
+
+@contextmanager
+def _library_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, pyarrow.ArrowException, datasets.exceptions.DatasetsError) as error:
+        raise InputError(f"The data set {name} cannot be read: {error.__cause__ or error}") from error

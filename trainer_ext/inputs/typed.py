@@ -1,62 +1,62 @@
-"""Give settings the types of the dataclass fields that they name."""
+"""Validate settings with pydantic, against the dataclass fields that they name."""
 
 import dataclasses
 import difflib
+import math
 import re
-import typing
-from enum import Enum
+from enum import EnumType
 from types import NoneType, UnionType
-from typing import Any, Literal, Union
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from ..messages import InputError
-from .settings import Given, Word, read_inline
+from .settings import Given
+from .yaml_loader import parse_yaml, plain_scalar
 
-TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-NOTHING = ("", "~", "null", "Null", "NULL")
-WHOLE = r"[-+]?\d{1,30}(_\d{3})*"
-NUMBER = rf"({WHOLE}(\.\d*)?|[-+]?\.\d+)([eE][-+]?\d\d?)?"
-NAMES = {
+T = TypeVar("T")
+
+# The alternatives of a field's type are tried in this order, so `true` is not text where it can be a boolean.
+_TYPE_NAMES = {
     bool: "true or false",
-    int: "a whole number",
     float: "a number",
+    int: "a whole number",
+    dict: "a mapping",
     str: "text",
     list: "a list",
-    dict: "a mapping",
 }
+# A whole number stays one, for `save_steps: 50`. NaN fails the bound.
+_Number = Annotated[
+    int | float,
+    Field(union_mode="left_to_right"),
+    Field(ge=-math.inf),
+    BeforeValidator(lambda value: "inf" if value == ".inf" else value),
+]
+_NUMBERS: dict[type, Any] = {float: _Number, int: Annotated[int, BeforeValidator(TypeAdapter(_Number).validate_python)]}
+# How a mapping or a list begins when it is given as JSON or YAML text, as in a flag.
+_INLINE = {dict: r"\{", list: r"\[.*\]\Z"}
+_CONFIG = ConfigDict(extra="forbid", use_enum_values=True, arbitrary_types_allowed=True)
 
 
 def typed_values(given: dict[str, Given], *classes: type) -> dict[str, Any]:
-    """Where two classes have the same field, the later one's type counts."""
-    fields = {
-        f.name: (f, hints[f.name])
-        for c in classes
-        for hints in [typing.get_type_hints(c)]
-        for f in dataclasses.fields(c)
-        if f.init
-    }
+    """Give each setting the type of its field. Where two classes have the same field, the later one's counts."""
+    fields = {field.name: field for kind in classes for field in dataclasses.fields(kind) if field.init}
+    hints = {name: hint for kind in classes for name, hint in get_type_hints(kind).items()}
     values = {}
-    for key, each in given.items():
-        name, value = key, each.value
-        if value is None and key not in fields and key.startswith("no_"):
-            name, value = key.removeprefix("no_"), Word("false")
-        if name not in fields:
-            close = difflib.get_close_matches(key.lower(), fields, 1)
-            raise InputError(f"{each.place}: unknown key `{key}`." + "".join(f" Did you mean `{c}`?" for c in close))
-        field, hint = fields[name]
-        if field.metadata.get("const") is True:  # transformers declares `fsdp` as text that may also be a bare flag.
-            hint = bool | hint
-        if value is None and bool not in _kinds(hint):
-            raise InputError(f"{each.place}: `{key}` needs a value.")
-        values[name] = _convert(Word("true") if value is None else value, hint, f"{each.place}: `{key}`")
-        choices = field.metadata.get("choices")
-        if choices and values[name] is not None and values[name] not in choices:
-            raise InputError(f"{each.place}: `{key}` must be one of {', '.join(choices)}, not {values[name]!r}.")
+    for key, setting in given.items():
+        if setting.node is None and key not in fields and key.removeprefix("no_") in fields:
+            key = key.removeprefix("no_")
+            setting = Given(plain_scalar("false"), setting.place)
+        if key not in fields:
+            advice = "".join(f" Did you mean `{name}`?" for name in difflib.get_close_matches(key.lower(), fields, 1))
+            raise InputError(f"{setting.place}: unknown key `{key}`.{advice}")
+        values[key] = _field_value(setting, fields[key], hints[key])
     return values
 
 
-def build(kind: type, values: dict[str, Any], place: str) -> Any:
-    """An instance from those of `values` that are its fields. Its own complaints become ours."""
-    fields = [field for field in dataclasses.fields(kind) if field.init]
+def build(kind: type[T], values: dict[str, Any], place: str) -> T:
+    """Make a dataclass from those of `values` that are its fields, and turn its complaints into InputError."""
+    fields = [field for field in dataclasses.fields(kind) if field.init]  # type: ignore[arg-type]
     for field in fields:
         if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
             raise InputError(f"{place}: `{field.name}` is missing.")
@@ -66,59 +66,51 @@ def build(kind: type, values: dict[str, Any], place: str) -> Any:
         raise InputError(f"{place}: {error}") from error
 
 
-def _kinds(hint: Any) -> dict[Any, Any]:
-    """Each alternative of a type, by its bare class."""
-    options = typing.get_args(hint) if typing.get_origin(hint) in (Union, UnionType) else (hint,)
-    return {bool if typing.get_origin(o) is Literal else typing.get_origin(o) or o: o for o in options}
+def _field_value(setting: Given, field: dataclasses.Field, hint: Any) -> Any:
+    place = f"{setting.place}: `{field.name}`"
+    alternatives = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    options = {_base_type(option): option for option in alternatives}
+    # transformers declares `fsdp` as text that may also be a bare flag, and one setting as `Literal[False]`.
+    if field.metadata.get("const") is True or options.pop(Literal, None):
+        options[bool] = bool
+    if setting.node is None and bool not in options:
+        raise InputError(f"{place} needs a value.")
+    value = _validate(setting, options, place)
+    enum_values = [member.value for option in alternatives if isinstance(option, EnumType) for member in option]  # type: ignore[var-annotated]
+    choices = field.metadata.get("choices") or enum_values
+    if enum_values and value.lower() == "false":  # A YAML 1.1 tool has rewritten `save_strategy: no`.
+        value = "no"
+    if choices and value is not None and value not in choices:
+        raise InputError(f"{place} must be one of {', '.join(map(str, choices))}, not {value!r:.80}.")
+    return value
 
 
-def _convert(value: Any, hint: Any, place: str) -> Any:
-    kinds = _kinds(hint)
-    record: Any = next(filter(dataclasses.is_dataclass, kinds), None)
-    if Any in kinds:
-        return _inferred(value)
-    inline = isinstance(value, Word) and re.match(r"\{|\[.*\]\Z", value.text)
-    if inline and (dict if value.text[0] == "{" else list) in kinds:
-        value = read_inline(value.text, place)
-    if isinstance(value, dict) and record:
-        values = typed_values({key: Given(item, place) for key, item in value.items()}, record)
-        return build(record, values, place)
-    if isinstance(value, dict) and dict in kinds:
-        item_type = (typing.get_args(kinds[dict]) or (str, Any))[1]
-        return {key: _convert(item, item_type, f"{place}, `{key}`") for key, item in value.items()}
-    if isinstance(value, list) and list in kinds:
-        return [_convert(item, (*typing.get_args(kinds[list]), Any)[0], f"{place}, an item") for item in value]
-    choices = [member.value for kind in kinds if isinstance(kind, type) and issubclass(kind, Enum) for member in kind]
-    if isinstance(value, Word):
-        text, absent = value.text.strip(), value.text in NOTHING and not value.quoted
-        if NoneType in kinds and (absent or (text == "None" and not value.quoted)):
-            return None
-        if choices and (text := "no" if text.lower() == "false" else text) in choices:
-            return text
-        if bool in kinds and (truth := {**TRUTHS, "1": True, "0": False}.get(text.lower())) is not None:
-            return truth
-        if float in kinds and re.fullmatch(rf"{NUMBER}|\.?inf", text):
-            return int(text) if re.fullmatch(WHOLE, text) else float(text.replace(".inf", "inf"))
-        if int in kinds and re.fullmatch(NUMBER, text) and float(text).is_integer():
-            return int(text) if re.fullmatch(WHOLE, text) else int(float(text))
-        if str in kinds and not (choices or absent):
-            return value.text
-        if list in kinds and not absent:
-            return _convert([value], kinds[list], place)
-    wanted = " or ".join(NAMES[kind] for kind in kinds if kind in NAMES) or NAMES[dict]
-    found = NAMES[type(value)] if not isinstance(value, Word) else repr(value.text[:80]) if value.text else "empty"
-    raise InputError(f"{place} must be {'one of ' + ', '.join(choices) if choices else wanted}, not {found}.")
+def _base_type(option: Any) -> Any:
+    return dict if dataclasses.is_dataclass(option) else get_origin(option) or option
 
 
-def _inferred(value: Any) -> Any:
-    """For a value of any type. As in YAML 1.2, `1e-4` is a number and `no` is text. So is `007`."""
-    if isinstance(value, dict):
-        return {key: _inferred(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_inferred(item) for item in value]
-    text = value.text
-    if value.quoted or re.match(r"[-+]?0\d", text):
-        return text
-    if text.lower() in ("true", "false") or text in NOTHING:
-        return TRUTHS.get(text.lower())
-    return int(text) if re.fullmatch(WHOLE, text) else float(text) if re.fullmatch(NUMBER, text) else text
+def _validate(setting: Given, options: dict[Any, Any], place: str) -> Any:
+    """Return the setting as the first of the types in `options` that it fits."""
+    value = setting.load(as_text=("bool", "int", "float"))
+    if Any in options or (value is None and NoneType in options):
+        return setting.load()
+    if isinstance(value, str) and any(kind in options and re.match(start, value) for kind, start in _INLINE.items()):
+        setting = Given(parse_yaml(value.encode(errors="surrogateescape"), place), setting.place)
+        value = setting.load(as_text=("bool", "int", "float"))
+    kinds = [kind for kind in _TYPE_NAMES if kind in options]
+    for kind in kinds if value is not None else ():
+        # The values of a free-form mapping have no declared type, and take YAML's.
+        candidate = setting.load() if options[kind] in (dict, dict[str, Any]) else value
+        if kind is list and isinstance(candidate, str):
+            candidate = [candidate]
+        try:
+            return TypeAdapter(_NUMBERS.get(kind, options[kind]) | None, config=_CONFIG).validate_python(candidate)
+        except ValidationError as error:
+            if kind in (list, dict) and isinstance(value, kind):
+                first = error.errors()[0]
+                path = "".join(
+                    f", item {part + 1}" if isinstance(part, int) else f", `{part}`" for part in first["loc"]
+                )
+                raise InputError(f"{place}{path}: {first['msg']}.") from None
+    found = "empty" if value is None else f"{value!r:.80}" if isinstance(value, str) else _TYPE_NAMES[type(value)]
+    raise InputError(f"{place} must be {' or '.join(_TYPE_NAMES[kind] for kind in kinds)}, not {found}.")

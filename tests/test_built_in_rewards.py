@@ -1,0 +1,142 @@
+"""The rewards that a recipe can name."""
+
+from fractions import Fraction
+from types import SimpleNamespace
+
+import pytest
+from support.data_files import assistant, calling, tokenizer_for, user
+
+from trainer_ext.inputs.final_number import answer_value, final_number
+from trainer_ext.inputs.rewards import final_number_reward, load_reward
+
+NUMBERS = {
+    "It is 1,000.": 1000,
+    "so 5 + 995\n#### 1000": 1000,
+    "007": 7,
+    "#### 18\nQuestion 2": 18,
+    "#### Answer: $18 for 2": 18,
+    "#### Step 2\nThe result is 40.": 40,
+    "#### 2. Add them\n6 times 7 is **42**": 42,
+    "$2.50": "2.5",
+    "only .5": "0.5",
+    "10-3": 3,
+    "12 or 13": 13,
+    "\N{MINUS SIGN}4": -4,
+    "12 000": 12000,
+    "1\N{NARROW NO-BREAK SPACE}234\N{NARROW NO-BREAK SPACE}567": 1234567,
+    "1e3": 1000,
+    r"1.5 \times 10^{-3}": "0.0015",
+    "7/2": "3.5",
+    "1 1/2 cups": "1.5",
+    "2½": "2.5",
+    "25 m^2": 25,
+    "$5/hour": 5,
+    "50%": 50,
+    r"\boxed{1/2}": "1/2",
+    r"\frac{1}{3}": "1/3",
+    r"\boxed{-\dfrac{1}{2}} of 4": "-1/2",
+    r"\boxed{1\frac12}": "3/2",
+    r"\boxed{-\$5}": -5,
+    r"\boxed{1{,}200 \text{ cm}^2}": 1200,
+    r"\boxed{12\,000}": 12000,
+    r"\boxed{2x = 90^\circ}": 90,
+}
+NO_NUMBER = [
+    "none",
+    "3,5",
+    "1,2",
+    "1.234,56",
+    "1.2.3",
+    "3:30",
+    "3/4/2020",
+    "#DIV/0!",
+    "1/0",
+    "2^{10}",
+    r"\frac{x}{2}",
+    r"\boxed{\sqrt{2}}",
+    r"\boxed{2\pi}",
+    r"\boxed{1, 2}",
+    r"\boxed{12",
+    "1e999999999",
+    "9" * 100_000,
+]
+
+
+@pytest.mark.parametrize(("text", "value"), NUMBERS.items())
+def test_the_final_number_is_read_by_value(text, value):
+    assert final_number(text) == Fraction(value)
+
+
+@pytest.mark.parametrize("text", NO_NUMBER, ids=lambda text: text[:20])
+def test_a_piece_of_something_else_is_no_number(text):
+    assert final_number(text) is None and answer_value(text) is None
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("7/2", "1/2", 0),
+        (r"\boxed{1/2}", "1/2", 1),
+        ("0.5", r"\frac{1}{2}", 1),
+        (r"\frac{1}{3}", r"\frac{1}{2}", 0),
+        ("0.00001", 1e-5, 1),
+        ("18", "9 * 2 = <<9*2=18>>18\n#### 18", 1),
+        ("none", "none", 0),
+        ("<think>Is it 42? Let me", 42, 0),
+        (r"<think>\boxed{41}?</think>42", 42, 1),
+        ("<think>42</think>I cannot say.", 42, 0),
+    ],
+)
+def test_the_reward_compares_values_after_the_reasoning(completion, answer, reward):
+    assert final_number_reward([completion, [assistant(completion)]], [answer] * 2) == [reward] * 2
+
+
+def bound_reward(template, special_tokens=(), **template_kwargs):
+    tokenizer = tokenizer_for(template)
+    tokenizer.add_special_tokens({"extra_special_tokens": list(special_tokens)})
+    reward = load_reward("final_number_reward", None, 16)
+    reward.bind(
+        SimpleNamespace(processing_class=tokenizer, chat_template=None, tools=[], chat_template_kwargs=template_kwargs)
+    )
+    return reward, tokenizer
+
+
+HARMONY = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>")
+FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("template", "special_tokens", "options", "sampled", "wanted"),
+    [
+        ("qwen3", (), {}, "It is 42", 1),
+        ("qwen3_5_think", (), {}, "Is it 42", 0),
+        ("qwen3_5_think", (), {}, "Is it 41?</think>42<|im_end|>", 1),
+        ("qwen3_5_think", (), {"enable_thinking": False}, "It is 42", 1),
+        ("deepseek_r1_distill", (), {}, "Is it 42", 0),
+        ("gptoss", HARMONY, {}, "<|channel|>analysis<|message|>Is it 42", 0),
+        ("gptoss", HARMONY, {}, f"<|channel|>analysis<|message|>Is it 42?{FINAL}No idea.", 0),
+        ("gptoss", HARMONY, {}, f"<|channel|>analysis<|message|>Is it 4{FINAL}42", 1),
+        ("gemma4_v10", ("<|channel>", "<channel|>"), {"enable_thinking": True}, "<|channel>thought\n42", 0),
+        ("gemma4_v10", ("<|channel>", "<channel|>"), {"enable_thinking": True}, "<|channel>thought\n4<channel|>42", 1),
+        ("mistral_large_4", ("[THINK]", "[/THINK]"), {}, "[THINK]Is it 42", 0),
+    ],
+)
+def test_unfinished_reasoning_earns_nothing_in_any_family(template, special_tokens, options, sampled, wanted):
+    reward, tokenizer = bound_reward(template, special_tokens, **options)
+    ids = tokenizer.encode(sampled)
+    completion = [assistant(tokenizer.decode(ids, skip_special_tokens=True))]
+    prompt = [user("What is 6 times 7? You may use <think>")]
+    assert reward(prompts=[prompt], completions=[completion], completion_ids=[ids], answer=["42"]) == [wanted]
+
+
+def test_the_output_of_a_tool_is_not_the_answer():
+    reward, tokenizer = bound_reward("qwen3")
+    turns = [calling({"x": 6}), {"role": "tool", "content": "42"}, assistant("42")]
+    ids = tokenizer.encode("<think>6</think> call 6, result 42")
+    assert reward([[user("?")]] * 2, [turns[:2], turns], [ids] * 2, answer=[42] * 2) == [0, 1]
+
+
+@pytest.mark.parametrize("limit", [100, 8000])
+def test_the_overlong_punishment_follows_max_completion_length(limit):
+    punishment = load_reward("get_soft_overlong_punishment", None, limit)
+    assert punishment([[5] * (limit * tenths // 10) for tenths in (8, 9, 10)]) == [0, -0.5, -1]
