@@ -19,7 +19,7 @@ from trainer_ext.backends import defaults
 from trainer_ext.backends.capabilities import FORMATS, capability, choose_backend, require_fp8_hardware
 from trainer_ext.backends.device import Device, detect
 from trainer_ext.cli import main
-from trainer_ext.loading import model as loading
+from trainer_ext.loading import base as loading
 
 ROOT = Path(__file__).parents[1]
 NUMBERS = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0), (12, 1)]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
+from support.parity import check_logits_and_gradients
 from tiny import (
-    DEVICE,
     FAMILIES,
     adapter_weights,
     even_share,
@@ -27,19 +27,6 @@ from trainer_ext import GRPOConfig, GRPOTrainer, generate, load_model
 
 OWN_CACHE = {"qwen3_next", "qwen3_5_moe_text", "nemotron_h"}
 DEFAULT_TARGETS = LoraConfig(r=2, lora_alpha=3, init_lora_weights=False)
-
-
-def check_logits_and_gradients(ours, stock):
-    ids = torch.tensor(token_lists(15, 15), device=DEVICE)
-    outputs = [model(input_ids=ids, labels=ids) for model in (ours, stock)]
-    torch.testing.assert_close(outputs[0].logits, outputs[1].logits, atol=2e-4, rtol=1e-4)
-    grads = []
-    for model, output in zip((ours, stock), outputs, strict=True):
-        output.loss.backward()
-        grads.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
-        model.zero_grad()
-    torch.testing.assert_close(*grads, atol=1e-5, rtol=2e-3)
-    assert all(grad.any() for grad in grads[0].values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

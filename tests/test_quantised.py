@@ -9,7 +9,7 @@ import torch
 import transformers
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from test_families import check_logits_and_gradients
+from support.parity import check_logits_and_gradients
 from tiny import (
     DEVICE,
     adapter_weights,
@@ -160,8 +160,8 @@ def test_a_quantised_head_and_router_are_decoded_with_a_log_line(tmp_path, caplo
 def test_bf16_dequantises_and_says_so(tmp_path, caplog):
     _, reference = write(tmp_path, tiny(), block_fp8, BLOCK_FP8)
     torch.testing.assert_close(load_model(tmp_path, weight_format="bf16").state_dict(), reference.state_dict())
-    assert "is dequantised" in caplog.text
-    with pytest.raises(ValueError, match="already quantised"):
+    assert "is dequantized" in caplog.text
+    with pytest.raises(ValueError, match="already quantized"):
         load_model(tmp_path, weight_format="nvfp4")
 
 
@@ -170,7 +170,8 @@ def test_bf16_dequantises_and_says_so(tmp_path, caplog):
     [(block_fp8, "weight_scale_inv", None, "no {}"),
      (block_fp8, "weight_scale_inv", lambda s: s[:1], "{} has the shape"),
      (block_fp8, "weight_scale_inv", lambda s: s / 0, "{} holds a scale that is not finite"),
-     (block_fp8, "weight", lambda w: w.float(), "{} is not"), (block_fp8, "weight", None, "expert 2 of"),
+     (block_fp8, "weight", lambda w: w.float(), "no place for {}_scale_inv"),
+     (block_fp8, "weight", None, "expert 2 of"),
      (block_fp8, "weight", lambda w: w[1:], "{} has the shape"), (modelopt_nvfp4, "weight_scale_2", None, "no {}"),
      (modelopt_nvfp4, "weight_scale", lambda s: s[:, 1:], "{} has the shape"),
      (modelopt_nvfp4, "weight_scale", lambda s: (s.float() * torch.nan).to(E4M3),

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
-from tiny import DEVICE, VOCABULARY, tokenizer
+from tiny import DEVICE, TEMPLATE, VOCABULARY, tokenizer
 
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
@@ -602,7 +602,7 @@ def write_published(published, folder):
     (folder / "config.json").write_text(json.dumps(published.config))
     if published.hf_quant_config:
         (folder / "hf_quant_config.json").write_text(json.dumps(published.hf_quant_config))
-    tokenizer().save_pretrained(folder)
+    _tokenizer(model.config.model_type).save_pretrained(folder)
     return model.to(DEVICE)
 
 
@@ -613,6 +613,15 @@ def write_shards(folder, tensors):
         shard = {key: tensors[key].contiguous() for key in tensors if places[key] == name}
         save_file(shard, Path(folder, name), {"format": "pt"})
     Path(folder, "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+
+def _tokenizer(model_type):
+    """transformers reads any tokenizer of these families as byte-level BPE, so theirs has a token for each letter."""
+    if model_type != "qwen3_5_moe":
+        return tokenizer()
+    vocabulary = {token: index for index, token in enumerate(["<pad>", "<eos>", "<unk>", *"Ġw0123456789"])}
+    special = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
+    return transformers.Qwen2Tokenizer(vocabulary, [], chat_template=TEMPLATE, **special)
 
 
 def _random_model(settings):

@@ -44,14 +44,18 @@ def _device(options: Namespace) -> Device:
 def _report(options: Namespace) -> dict[str, Any]:
     device, format, estimate = _device(options), options.weight_format, None
     if options.model:
-        from ..loading.estimate import estimate_memory
+        from ..loading.estimate import estimate_memory, weight_formats
         from ..loading.source import read_source
         from ..tuning.shapes import layers_of
 
         source = read_source(options.model)
-        model, format = source.skeleton(), source.format(format)
-        shapes = [layer.shape for layer in layers_of(model, format, options.ranks)]
-        estimate = estimate_memory(model, format, options.lora_rank, options.completions, options.tokens, options.ranks)
+        model = source.skeleton()
+        format = source.format(format)
+        formats = weight_formats(source, model, format)
+        shapes = [layer.shape for layer in layers_of(model, formats, options.ranks)]
+        estimate = estimate_memory(
+            model, formats, options.lora_rank, options.completions, options.tokens, options.ranks
+        )
     else:
         # Qwen3-30B-A3B's experts and query projection.
         shapes = [Shape(*sizes, format.replace("auto", "bf16")) for sizes in ((128, 768, 0), (0, 4096, 2048))]

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from ..backends.capabilities import chip, choose_backend
 from ..backends.device import default_device, detect, user_tables
+from ..loading.estimate import weight_formats
 from ..loading.source import read_source
 from ..messages import InputError
 from ..tuning.shapes import layers_of
@@ -20,7 +21,8 @@ def run(options: Namespace) -> None:
         user_tables().mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"The tables' folder cannot be made: {error}. TRAINER_EXT_TABLES names another.") from error
-    layers = layers_of(source.skeleton(), format, options.ranks)
+    model = source.skeleton()
+    layers = layers_of(model, weight_formats(source, model, format), options.ranks)
     tables = [Table.open(each, chip(detect(device)), user_tables()) for each in layers]
     tune(tables, device)
     for table in tables:

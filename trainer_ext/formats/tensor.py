@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..kernels.codes import decode
 from ..kernels.operands import Weight
 from ..messages import InputError
 
@@ -69,6 +70,13 @@ def stored_weight(parameter: Tensor, transposed: bool = False) -> Weight:
     if isinstance(parameter, QuantisedTensor):
         return parameter.stored
     return Weight(parameter[None] if parameter.ndim == 2 else parameter.mT if transposed else parameter)
+
+
+def dequantize(parameter: QuantisedTensor, transposed: bool = False) -> Tensor:
+    """Return the float weight that a quantized one stands for. `transposed` is as for `stored_weight`."""
+    stored = parameter.stored
+    stack = torch.stack([decode(stored, index).to(parameter.dtype) for index in range(len(stored.data))])
+    return (stack.mT if transposed else stack).reshape(parameter.shape).contiguous()
 
 
 def rounds_activations(parameter: Tensor) -> bool:

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import layer as peft_layers
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
+from ..formats.tensor import QuantisedTensor, dequantize
 from ..kernels.operands import Lora
-from ..messages import say_once
+from ..messages import InputError, say_once
 from .dense import Linear
 from .experts import IMPLEMENTATION, is_experts, peers_of, weight_names
+from .weight_reads import directly_read_layers
 
 
 class Factors(peft_layers.LoraLayer):
@@ -132,14 +135,40 @@ class LoraLinear(peft_layers.Linear, Factors):
         return bool(names) and plain and not cast and not offloaded and self.base_layer.frozen()
 
 
+class DirectlyReadLoraLinear(LoraLinear):
+    """The adapter of a layer whose `weight` its parent reads. That weight is W + BA, where PEFT's is W alone."""
+
+    @property
+    def weight(self) -> Tensor:
+        weight = self.base_layer.weight
+        deltas = [self.get_delta_weight(name) for name in self.live_adapters()]
+        return sum(deltas, weight).to(weight.dtype)
+
+
 def use_our_lora(model: nn.Module) -> None:
-    for module in model.modules():
+    """Put PEFT's layers on our kernels, and make sure that each of them takes effect."""
+    directly_read = directly_read_layers(model)
+    for name, module in model.named_modules():
         if type(module) is peft_layers.ParamWrapper:
             base = module.get_base_layer()  # type: ignore[operator]
             if is_experts(base) and module.parameter_name in weight_names(base):
                 module.__class__ = ParamWrapper
         elif type(module) is peft_layers.Linear and type(module.base_layer) is Linear:
-            module.__class__ = LoraLinear
+            if module in directly_read and (module.lora_variant or any(module.lora_bias.values())):
+                raise InputError(f"The model reads the weight of {name} itself, so only plain LoRA can adapt it.")
+            module.__class__ = DirectlyReadLoraLinear if module in directly_read else LoraLinear
+        elif isinstance(module, ModulesToSaveWrapper):
+            _dequantize_in_place(module.modules_to_save)
+
+
+def _dequantize_in_place(trained: nn.Module) -> None:
+    """Give float weights to modules that are trained whole: a quantized weight gets no gradient."""
+    for module in trained.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            # A weight that FSDP has yet to read has no codes, and is refused when its layer is sharded.
+            if isinstance(weight, QuantisedTensor) and weight.codes.numel():
+                values = dequantize(weight, is_experts(module) and bool(module.is_transposed))
+                setattr(module, name, nn.Parameter(values, weight.requires_grad))
 
 
 def set_dense_dropout(model: nn.Module, adapter: str, share: float) -> None:

@@ -1,10 +1,13 @@
 """Load the base model in its weight format, before any adapter is added."""
 
 import os
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, TaskType
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from ..backends.capabilities import FORMATS, require_fp8_hardware
 from ..backends.defaults import apply_safe_defaults
@@ -15,41 +18,63 @@ from ..layers.experts import expert_count, experts_modules, peers_of
 from ..layers.peers import ALONE, Peers
 from ..messages import InputError, say_once
 from . import quantizer
+from .accounting import check_checkpoint, check_loaded
+from .checkpoint import Checkpoint
 from .divide import adapt_own_experts, check_divisible, divide
-from .quantise import quantise_model
+from .heads import CLASSIFIERS, classifier_task
+from .placement import STRATEGIES, plan_device_map, refuse_offload
+from .quantise import kernel_weights, quantise_model, slots_to_round
 from .source import Source, read_source
 from .targets import resolve_targets
 
+# bitsandbytes' settings, and the format to use in place of each.
+BITSANDBYTES = {"load_in_4bit": "nvfp4", "load_in_8bit": "fp8"}
+
 
 def load_base(
-    name_or_model: Any, peft_config: PeftConfig | None, weight_format: str, fp8_activations: bool | None,
-    options: dict[str, Any], train_on: torch.device | None = None, peers: Peers = ALONE, layers_later: bool = False,
-) -> tuple[Any, PeftConfig | None, float]:  # fmt: skip
-    """The model in its format, and `resolve_targets`' results. What can be refused is, before any weight loads.
+    name_or_model: str | os.PathLike[str] | PreTrainedModel | PeftModel,
+    peft_config: PeftConfig | None,
+    weight_format: str,
+    fp8_activations: bool | None,
+    options: dict[str, Any],
+    train_on: torch.device | None = None,
+    peers: Peers = ALONE,
+    layers_later: bool = False,
+    saved_config: PeftConfig | None = None,
+) -> tuple[Any, PeftConfig | None, float]:
+    """Return the model in its format, and `resolve_targets`' results. What can be refused is, before any weight loads.
 
-    With `layers_later`, a checkpoint's decoder layers are left for `shard` to read.
+    `options` are `from_pretrained`'s. `train_on` is a trainer's device. With `layers_later`, a checkpoint's decoder
+    layers are left for `shard` to read. `saved_config` is that of a saved adapter which the caller will attach.
     """
     if weight_format not in ("auto", *FORMATS):
         raise InputError(f"weight_format must be one of auto, {', '.join(FORMATS)}, not {weight_format!r}.")
+    adapter_config = saved_config if peft_config is None else peft_config
+    task_type = getattr(adapter_config, "task_type", None)
     source = None
+    foreign = None
     if isinstance(name_or_model, str | os.PathLike):
-        source = read_source(os.fspath(name_or_model), **options)
+        weight_format, options = _apply_dequantize(weight_format, options)
+        source = read_source(os.fspath(name_or_model), **options).for_task(task_type)
         model = source.skeleton()
-        foreign = _foreign_quantisation(source, model)
-        stored = "bf16" if foreign or source.scheme is None else source.scheme.format
+        foreign = _foreign_quantization(source, model)
+        stored = "bf16" if foreign else source.format("auto")
     else:
-        model, stored = name_or_model, _format_of_object(name_or_model, options)
-        foreign = None
+        model = name_or_model
+        stored = _format_of_object(model, options)
+    _check_no_other_adapter(model, adding=adapter_config is not None)
+    has_adapter = isinstance(model, PeftModel)
+    base = model.get_base_model() if has_adapter else model
+    _check_task(base, task_type, for_trainer=train_on is not None)
 
     format = stored if weight_format == "auto" else weight_format
     if format != stored and (foreign or (stored != "bf16" and not (source and format == "bf16"))):
-        raise InputError(f"The weights are already quantised, so weight_format={format} cannot apply. Use auto.")
+        raise InputError(f"The weights are already quantized, so weight_format={format} cannot apply. Use auto.")
+    if format not in (stored, "bf16"):
+        slots_to_round(base, format)
     if layers_later and (foreign or getattr(model, "quantization_method", None) not in (None, quantizer.METHOD)):
-        raise InputError("FSDP does not shard weights that another library has quantised. Use weight_format.")
-    has_adapter = isinstance(model, PeftModel)
-    if has_adapter and peft_config is not None:
-        raise InputError("The model already has an adapter, so `peft_config` cannot add one. Leave one of them out.")
-    if train_on and format != "bf16" and peft_config is None and not has_adapter:
+        raise InputError("FSDP does not shard weights that another library has quantized. Use weight_format.")
+    if train_on and format != "bf16" and adapter_config is None and not has_adapter:
         raise InputError(f"{format} weights are frozen, so they train only with LoRA. Set `peft_config` or `use_peft`.")
     if fp8_activations:
         if format != "fp8":
@@ -66,41 +91,90 @@ def load_base(
         own = {name: peers.own(count) for name, count in counts.items()}
         scheme = None if foreign else source.scheme
         settings = quantizer.Quantisation(format, bool(fp8_activations), scheme, own, layers_later)
-        ours = own or layers_later or {format, stored} != {"bf16"}
-        model = _from_pretrained(source, model, foreign or (settings if ours else None))
+        model = _load_checkpoint(source, model, settings, foreign)
     if counts:
         divide(model, peers, list(counts.values()), from_checkpoint=source is not None)
     if resolved:
         adapt_own_experts(resolved, model)
-    if source:
-        return model, resolved, dropout
-    if format != stored:
-        base = model.get_base_model() if has_adapter else model
-        device = train_on or (default_device() if model.device.type == "cpu" else model.device)
-        quantise_model(base, format, bool(fp8_activations), device)
-        quantizer.mark_quantised(base, quantizer.Quantisation(format, bool(fp8_activations)))
-        model.to(device)
-    elif fp8_activations is not None:
-        for weight in (each for each in model.parameters() if isinstance(each, QuantisedTensor)):
-            weight.fp8_activations = fp8_activations
+    if source is None and format != stored:
+        _quantize_object(base, quantizer.Quantisation(format, bool(fp8_activations)), train_on)
+    elif source is None and fp8_activations is not None:
+        for weight in model.parameters():
+            if isinstance(weight, QuantisedTensor):
+                weight.fp8_activations = fp8_activations
     return model, resolved, dropout
 
 
-def _foreign_quantisation(source: Source, skeleton: Any) -> Any:
-    """A quantisation that is left to transformers. Only dense models can have one."""
-    bits = [name for name in ("load_in_4bit", "load_in_8bit") if source.options.get(name)]
-    given: Any = source.options.get("quantization_config")
-    settings = given.to_dict() if hasattr(given, "to_dict") else given or source.quantisation or {}
-    bits += [name for name in ("load_in_4bit", "load_in_8bit") if settings.get(name)]
-    if not bits and given is None:
-        return None
-    if next(experts_modules(skeleton), None):
-        instead = "nvfp4" if "load_in_4bit" in bits else "bf16" if settings.get("dequantize") else "fp8"
-        what = f"bitsandbytes ({bits[0]}) skips the experts" if bits else "`quantization_config` is not supported"
-        raise InputError(f"On a Mixture-of-Experts model, {what}. Use weight_format={instead} instead.")
-    from transformers import BitsAndBytesConfig
+def _check_no_other_adapter(model: PreTrainedModel | PeftModel, adding: bool) -> None:
+    """Refuse a model that would carry an earlier adapter into this run unseen."""
+    if isinstance(model, PeftModel):
+        if adding:
+            raise InputError(
+                "The model already has an adapter, so `peft_config` cannot add one. Leave one of them out."
+            )
+        return
+    loaded_by_transformers = getattr(model, "_hf_peft_config_loaded", False)
+    if (adding or not loaded_by_transformers) and any(isinstance(each, BaseTunerLayer) for each in model.modules()):
+        raise InputError(
+            "The model already holds an adapter: PEFT adds one in place, as an earlier trainer or `load_model` did."
+            " To start afresh, take it off with `model = trainer.model.unload()`. To go on training it, pass"
+            " `trainer.model` and no `peft_config`."
+        )
 
-    return given or BitsAndBytesConfig.from_dict(settings or {bits[0]: True})
+
+def _check_task(model: PreTrainedModel, task_type: str | None, for_trainer: bool) -> None:
+    """Refuse a classifier where a language model is needed, and the reverse."""
+    name = type(model).__name__
+    is_classifier = classifier_task(type(model)) is not None
+    if is_classifier and for_trainer:
+        raise InputError(
+            f"SFT and GRPO train a language model, and this is a classifier, {name}. Name a language model with"
+            " task_type CAUSAL_LM, or train the classifier from `load_model`."
+        )
+    if is_classifier and task_type == TaskType.CAUSAL_LM:
+        raise InputError(f"The adapter's task_type is CAUSAL_LM, and the model is a classifier, {name}.")
+    if task_type in CLASSIFIERS and model.can_generate():
+        raise InputError(
+            f"The adapter's task_type is {TaskType(task_type).value}, and {name} has no classifier's head. Pass the"
+            " checkpoint's name instead."
+        )
+
+
+def _quantization_settings(given: Any) -> dict[str, Any]:
+    return given.to_dict() if hasattr(given, "to_dict") else given or {}
+
+
+def _apply_dequantize(weight_format: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Read `Mxfp4Config(dequantize=True)` and its like as weight_format=bf16. Returns the format and the options."""
+    given = options.get("quantization_config")
+    settings = _quantization_settings(given)
+    if settings.get("quant_method") not in ("mxfp4", "fp8"):
+        return weight_format, options
+    if not (settings.get("dequantize") or getattr(given, "dequantize", False)):
+        return weight_format, options
+    if weight_format not in ("auto", "bf16"):
+        raise InputError(f"`dequantize=True` means weight_format=bf16, not {weight_format}. Leave one of them out.")
+    return "bf16", {key: value for key, value in options.items() if key != "quantization_config"}
+
+
+def _foreign_quantization(source: Source, skeleton: PreTrainedModel) -> Any:
+    """Return the config of a quantization that is left to transformers. Only dense models can have one."""
+    for name, format in BITSANDBYTES.items():
+        if name in source.options:
+            raise InputError(f"`{name}` is not an argument of `from_pretrained`. Use weight_format={format} instead.")
+    given = source.options.get("quantization_config")
+    settings = _quantization_settings(given or source.quantisation)
+    bits = next((name for name in BITSANDBYTES if settings.get(name)), None)
+    if bits is None and given is None:
+        return None
+    if next(experts_modules(skeleton), None) is None:
+        return given or BitsAndBytesConfig.from_dict(settings)
+    problem = f"bitsandbytes ({bits}) skips the experts" if bits else "`quantization_config` is not supported"
+    if given is not None and source.quantisation:
+        advice = "Leave it out: this checkpoint is quantized already."
+    else:
+        advice = f"Use weight_format={BITSANDBYTES[bits] if bits else 'fp8'} instead."
+    raise InputError(f"On a Mixture-of-Experts model, {problem}. {advice}")
 
 
 def _format_of_object(model: Any, options: dict[str, Any]) -> str:
@@ -111,28 +185,84 @@ def _format_of_object(model: Any, options: dict[str, Any]) -> str:
     theirs = getattr(model, "quantization_method", None)
     if theirs not in (None, quantizer.METHOD) and any("expert" in name for name, _ in model.named_parameters()):
         raise InputError(
-            f"This model was quantised by transformers ({getattr(theirs, 'value', theirs)}), where LoRA on experts is"
+            f"This model was quantized by transformers ({getattr(theirs, 'value', theirs)}), where LoRA on experts is"
             " lost. Pass the checkpoint's name instead, with weight_format=auto, fp8 or nvfp4."
         )
     return format_of(model)
 
 
-def _from_pretrained(source: Source, skeleton: Any, quantisation: Any) -> Any:
-    options = {name: value for name, value in source.options.items() if not name.startswith("load_in_")}
-    options["quantization_config"] = quantisation
+def _quantize_object(model: PreTrainedModel, settings: quantizer.Quantisation, train_on: torch.device | None) -> None:
+    """Quantize a loaded model in place. It goes to the GPU, unless it is already spread over several devices."""
+    device_map = getattr(model, "hf_device_map", None) or {}
+    refuse_offload(device_map, kernel_weights(model))
+    device = None
+    if len(set(device_map.values())) < 2:
+        device = train_on or (default_device() if model.device.type == "cpu" else model.device)
+    quantise_model(model, settings.weight_format, settings.fp8_activations, device)
+    quantizer.mark_quantised(model, settings)
+    if device is not None:
+        model.to(device)
+
+
+def _load_checkpoint(
+    source: Source, skeleton: PreTrainedModel, settings: quantizer.Quantisation, foreign: Any
+) -> PreTrainedModel:
+    """Load the weights, and refuse unless all are accounted for."""
+    checkpoint = source.checkpoint()
+    # Another library's quantized tensors have names that only it knows.
+    checked = checkpoint is not None and not (foreign and source.quantisation)
+    if checkpoint is not None and checked:
+        check_checkpoint(source, checkpoint, skeleton)
+
+    options = {**source.options, "quantization_config": foreign, "ignore_mismatched_sizes": True}
     if options.get("device_map") is None:
         options["device_map"] = {"": default_device()}
     if not other_layer_kinds(skeleton):
         # Recurrent layers need the Hub's kernels. Elsewhere they would only be downloaded to replace ours.
         options.setdefault("use_kernels", False)
-    if isinstance(quantisation, quantizer.Quantisation):
-        quantizer.register()
-        if quantisation.weight_format == "bf16" and quantisation.stored:
-            say_once(f"weight_format=bf16: all of {source.name} is dequantised, which takes 2 to 4 times the memory.")
-        quantised = quantisation.stored or quantisation.weight_format != "bf16"
-        if quantised and not (options.get("dtype") or options.get("torch_dtype") or source.config.dtype):
-            options["dtype"] = torch.bfloat16
+    if issubclass(source.architecture, PreTrainedModel):
+        options.pop("code_revision", None)
+    if not foreign and quantizer.is_needed(settings, checkpoint, skeleton):
+        if checkpoint is None:
+            raise InputError(
+                f"{source.name} has no model.safetensors or index of it, which quantized or divided weights are read"
+                " from. For other files, load the model yourself, and pass the object."
+            )
+        options |= _quantizer_options(source, skeleton, checkpoint, settings, options["device_map"])
     try:
-        return source.architecture.from_pretrained(source.name, config=source.config, **options)
-    except OSError as error:
+        model, loading_info = source.architecture.from_pretrained(
+            source.name, config=source.config, **{**options, "output_loading_info": True}
+        )
+    except (OSError, EOFError, UnpicklingError) as error:
         raise InputError(f"The weights of {source.name} cannot be read: {error}") from error
+    except TypeError as error:
+        # transformers hands the options that it does not know to the model's constructor.
+        if unknown := next((name for name in source.options if f"argument '{name}'" in str(error)), None):
+            raise InputError(f"`{unknown}` is no option of `from_pretrained`, nor a key of the config.") from error
+        raise
+    check_loaded(source, model, loading_info, checked)
+    return model
+
+
+def _quantizer_options(
+    source: Source,
+    skeleton: PreTrainedModel,
+    checkpoint: Checkpoint,
+    settings: quantizer.Quantisation,
+    device_map: Any,
+) -> dict[str, Any]:
+    """Return the `from_pretrained` options that hand the weights to our quantizer."""
+    quantizer.register()
+    settings.key_mapping = checkpoint.key_mapping
+    options: dict[str, Any] = {"quantization_config": settings}
+    if settings.weight_format == "bf16" and settings.stored:
+        say_once(f"weight_format=bf16: all of {source.name} is dequantized, which takes 2 to 4 times the memory.")
+    if settings.weight_format != "bf16" and source.config.dtype is None:
+        options["dtype"] = source.options.get("dtype") or torch.bfloat16
+    if device_map in STRATEGIES:
+        formats = quantizer.held_formats(settings, checkpoint, skeleton)
+        device_map = plan_device_map(skeleton, formats, device_map, source.options.get("max_memory"))
+        options["device_map"] = device_map
+    if isinstance(device_map, dict):
+        refuse_offload(device_map, kernel_weights(skeleton))
+    return options

@@ -2,96 +2,219 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..kernels.codes import BLOCKS, E4M3
+from ..kernels.codes import BLOCKS, E4M3, decode
 from ..kernels.operands import Weight
+from ..layers.experts import experts_modules
 from ..messages import InputError
 from .quantise import Slot, joined, some_of
-from .schemes import Scheme
+from .schemes import CHANNEL, Scheme
 
 ALL = slice(None)
-CODE_TYPES = {"F8_E4M3", "U8"}
+CODE_TYPES = {"F8_E4M3", "U8", "I8"}
 FLOAT_TYPES = {"BF16", "F16", "F32", "F64"}
 PACKED = re.compile(r"(?<=\.weight)_packed$|(?<=_proj)_blocks$")
-# Scales of weights, which we read, and of activations and caches, which a weight-only load has no use for.
 COMPANION = r"(_scale(_inv|_2|s)?|_zero_point|weight_shape|activation_scale)$"
+# Scales of activations and of the KV cache, which a weight-only load has no use for.
+ACTIVATION_SCALE = re.compile(r"[._]((input|output|activation|prob|kv|[qkv])(_global)?_(scale|zero_point)|scale_ub)$")
+ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
+# The names that an expert's projections have in checkpoints.
+PROJECTIONS = {
+    "gate_proj": "gate_proj",
+    "w1": "gate_proj",
+    "up_proj": "up_proj",
+    "w3": "up_proj",
+    "down_proj": "down_proj",
+    "w2": "down_proj",
+}
+LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
 class Source:
-    """A stored tensor, and where it lies in its parameter. `expert` is None if it is all of the parameter."""
+    """A stored tensor, and where it lies in its parameter. `expert` is None if it is all of the parameter.
+
+    `transposed` says that its last two sides are stored the other way round. `native` is False where transformers
+    would not find the tensor.
+    """
 
     expert: int | None
     part: int
     key: str
+    transposed: bool = False
+    native: bool = True
 
 
 class Checkpoint:
-    def __init__(self, paths: list[str]) -> None:
-        if not all(path.endswith(".safetensors") for path in paths):
-            raise InputError("Quantised loading reads safetensors files. Load the model yourself, and pass the object.")
+    """The tensors of some safetensors files, by key. `key_mapping` is `from_pretrained`'s."""
+
+    def __init__(self, paths: list[str], key_mapping: dict[str, str] | None = None) -> None:
+        self.key_mapping = key_mapping
         self.files: dict[str, Any] = {}
         for path in paths:
-            file = safe_open(path, "pt")
+            file = _open(Path(path))
             self.files |= dict.fromkeys(file.keys(), file)
 
     def dtype(self, key: str) -> str:
         return self.files[key].get_slice(key).get_dtype()
 
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self.files[key].get_slice(key).get_shape())
+
     def tensor(self, key: str) -> Tensor:
         return self.files[key].get_tensor(key)
 
-    def sources(self, model: Any) -> dict[str, list[Source] | None]:
-        """By parameter name, following transformers' own renaming. None where it does more than join experts."""
-        transforms, state = get_model_conversion_mapping(model), model.state_dict()
+    def sources(self, model: PreTrainedModel) -> dict[str, list[Source] | None]:
+        """Return what `locate` finds for the model's parameters."""
+        parameters = dict(model.named_parameters())
+        return {name: sources for name, sources in self.locate(model)[0].items() if name in parameters}
+
+    def locate(self, model: PreTrainedModel) -> tuple[dict[str, list[Source] | None], list[str]]:
+        """Return the stored tensors of each name in the model's state, and the keys that belong to none.
+
+        It follows transformers' own renaming, and also finds experts that are stored one by one in any family. A name
+        has None where transformers does more than join or transpose experts.
+        """
+        transforms = get_model_conversion_mapping(model, self.key_mapping)
         renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        parameters, found, tangled = dict(model.named_parameters()), defaultdict(list), set()
+        state = model.state_dict()
+        stacks = dict(experts_modules(model))
+
+        def rename(key: str, converters: list[core.WeightConverter]) -> tuple[str, str | None]:
+            name, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+            return (key, None) if name not in state and key in state else (name, pattern)
+
+        def one_expert(key: str) -> tuple[str, Source] | None:
+            parts = ONE_EXPERT.fullmatch(PACKED.sub("", key))
+            if parts is None or parts["projection"] not in PROJECTIONS:
+                return None
+            path = rename(f"{parts['experts']}.down_proj", [])[0].removesuffix(".down_proj")
+            projection = PROJECTIONS[parts["projection"]]
+            stack = stacks.get(path)
+            part = 0
+            if stack is not None and stack.has_gate and stack.is_concatenated and projection != "down_proj":
+                part = ["gate_proj", "up_proj"].index(projection)
+                projection = "gate_up_proj"
+            if stack is None or f"{path}.{projection}" not in state:
+                return None
+            return f"{path}.{projection}", Source(int(parts["index"]), part, key, native=False)
+
+        found = defaultdict(list)
+        rearranged = set()
+        unused = []
         for key in self.files:
-            plain = PACKED.sub("", key)
-            name, pattern = core.rename_source_key(plain, renamings, converters, model.base_model_prefix, state)
-            if name not in parameters:
-                name, pattern = plain, None
-            if name not in parameters:
-                continue
-            if pattern is None:
+            name, pattern = rename(PACKED.sub("", key), converters)
+            steps = [] if pattern is None else [type(step) for step in by_pattern[pattern].operations]
+            if name not in state:
+                if place := one_expert(key):
+                    found[place[0]].append(place[1])
+                else:
+                    unused.append(key)
+            elif pattern is None:
                 found[name].append(Source(None, 0, key))
-            elif {type(step) for step in by_pattern[pattern].operations} - {core.Concatenate} == {core.MergeModulelist}:
+            elif set(steps) - {core.Concatenate} == {core.MergeModulelist}:
                 expert = int(re.findall(r"\.(\d+)\.", key)[-1])
                 found[name].append(Source(expert, by_pattern[pattern].source_patterns.index(pattern), key))
+            elif steps == [core.Transpose] and name.rpartition(".")[0] in stacks and state[name].ndim == 3:
+                optional = by_pattern[pattern].operations[0].check_dims
+                found[name].append(Source(None, 0, key, not optional or self.shape(key) != state[name].shape))
             elif self.dtype(key) in CODE_TYPES:
                 raise InputError(
-                    f"{key} is quantised in a layout that transformers rearranges, which is not supported."
+                    f"{key} is quantized in a layout that transformers rearranges, which is not supported."
                 )
             else:
-                tangled.add(name)
-        ordered = {name: sorted(each, key=lambda s: (s.expert, s.part)) for name, each in found.items()}
-        return {**ordered, **dict.fromkeys(tangled)}
+                rearranged.update(_targets(name, by_pattern[pattern], state))
+        ordered = {name: sorted(each, key=_place) for name, each in found.items()}
+        return {**ordered, **dict.fromkeys(rearranged)}, unused
+
+    def misshapen(
+        self, model: PreTrainedModel, found: dict[str, list[Source] | None]
+    ) -> dict[str, tuple[str, Iterable[int], Iterable[int]]]:
+        """Return, by name, a float tensor's key, its shape and another that the model needs.
+
+        `found` comes from `locate`. A missing expert is refused. Quantized tensors are checked as they are read.
+        """
+        state = model.state_dict()
+        stacks = dict(experts_modules(model))
+        wrong: dict[str, tuple[str, Iterable[int], Iterable[int]]] = {}
+        for name, sources in found.items():
+            if not sources:
+                continue
+            wanted = tuple(state[name].shape)
+            if sources[0].transposed:
+                wanted = (wanted[0], wanted[2], wanted[1])
+            if sources[-1].expert is not None:
+                if name.rpartition(".")[0] not in stacks:
+                    continue
+                slot = Slot.of(model, name)
+                _by_expert(name, slot, sources, ALL)
+                wanted = (slot.stack_shape[1] // slot.parts, slot.stack_shape[2])
+            elif len(sources) > 1:
+                raise InputError(f"{name} is stored twice, as {sources[0].key} and {sources[1].key}.")
+            for source in sources:
+                if self.dtype(source.key) in FLOAT_TYPES and self.shape(source.key) != wanted:
+                    wrong[name] = (source.key, self.shape(source.key), wanted)
+        return wrong
+
+    def scale_keys(self) -> set[str]:
+        """Return the keys that only serve quantized tensors, and go when those are dequantized."""
+        keys = {key for key in self.files if ACTIVATION_SCALE.search(key)}
+        for key in self.files:
+            if self.dtype(key) in CODE_TYPES:
+                stem = PACKED.sub("", key)
+                # Float formats are symmetric: a zero point that a tool leaves beside them is 0.
+                keys |= {f"{stem}_{suffix}" for suffix in ("scale_2", "global_scale", "shape", "zero_point")}
+                keys.add(self._scale_key(key))
+        return keys & self.files.keys()
+
+    def stored_format(self, key: str) -> str:
+        """Return the format of a quantized tensor."""
+        if self.dtype(key) == "F8_E4M3":
+            return "fp8"
+        scale_key = self._scale_key(key)
+        return "nvfp4" if scale_key in self.files and self.dtype(scale_key) == "F8_E4M3" else "mxfp4"
+
+    def dequantize(self, key: str, scheme: Scheme) -> Tensor:
+        """Return the fp32 values of a quantized tensor that no parameter needs, as [out, in] or [E, out, in]."""
+        shape = self.shape(key)
+        if key.endswith("_blocks"):
+            shape = (*shape[:-2], shape[-2] * shape[-1])
+        if len(shape) not in (2, 3):
+            raise InputError(f"{key} is quantized, and its shape {list(shape)} is not that of a matrix.")
+        columns = shape[-1] if self.stored_format(key) == "fp8" else 2 * shape[-1]
+        weight = self._matrices(key, shape[:-2], shape[-2], columns, scheme)
+        return torch.stack([decode(weight, index) for index in range(len(weight.data))]).view(*shape[:-1], columns)
 
     def is_quantised(self, sources: list[Source]) -> bool:
         kinds = {self.dtype(source.key) in CODE_TYPES: source.key for source in sources}
         if len(kinds) > 1:
             raise InputError(
-                f"{kinds[True]} is quantised and {kinds[False]} is not. A layer's experts need one format."
+                f"{kinds[True]} is quantized and {kinds[False]} is not. A layer's experts need one format."
             )
         for key in (source.key for source in sources if False in kinds):
-            if self.dtype(key) not in FLOAT_TYPES or self._scale_key(key) in self.files:
+            if self.dtype(key) not in FLOAT_TYPES:
                 raise InputError(f"{key} is stored as {self.dtype(key)}, which does not fit the checkpoint's scheme.")
         return True in kinds
 
     def floats(self, name: str, slot: Slot, sources: list[Source], own: slice = ALL) -> Tensor:
         """[E, out, in] for the experts in `own`, on the host. The file is mapped, so the others are not read."""
         if sources[0].expert is None:
-            values = self._shaped(sources[0].key, slot.shape)
+            values = self.tensor(sources[0].key)
+            values = values.mT if sources[0].transposed else values
+            _require_shape(sources[0].key, values, slot.shape)
             return (values[None] if values.ndim == 2 else values.mT if slot.transposed else values)[own]
         _, rows, columns = slot.stack_shape
         pieces = [self._shaped(s.key, (rows // slot.parts, columns)) for s in _by_expert(name, slot, sources, own)]
@@ -119,22 +242,33 @@ class Checkpoint:
         count, rows, columns = slot.stack_shape
         if source.expert is not None:
             return self._matrices(source.key, (), rows // slot.parts, columns, scheme)
-        if slot.transposed and not source.key.endswith("_blocks"):
-            raise InputError(f"{source.key} is quantised with its inputs first, which is not supported.")
+        # A scale for each channel would not show which side it runs along.
+        blockwise = self.stored_format(source.key) == "fp8" and CHANNEL not in scheme.fp8_blocks
+        if source.transposed and not slot.transposed and blockwise:
+            weight = self._matrices(source.key, (count,), columns, rows, scheme)
+            return replace(weight.map(lambda tensor: tensor.mT), block=(weight.block[1], weight.block[0]))
+        if (slot.transposed or source.transposed) and not source.key.endswith("_blocks"):
+            raise InputError(f"{source.key} is quantized with its inputs first, which is not supported.")
         return self._matrices(source.key, (count,) if len(slot.shape) == 3 else (), rows, columns, scheme)
 
     def _scale_key(self, key: str) -> str:
+        """Return the key of a quantized tensor's scale, or the usual ones if it has none."""
         stem = PACKED.sub("", key)
-        names = [f"{stem}_scales"] if key.endswith("_blocks") else [f"{stem}_scale_inv", f"{stem}_scale"]
-        return next((name for name in names if name in self.files), " or ".join(names))
+        usual = [f"{stem}_scales"] if key.endswith("_blocks") else [f"{stem}_scale_inv", f"{stem}_scale"]
+        beside = f"{stem.removesuffix('.weight')}.scale"
+        return next((name for name in (*usual, beside) if name in self.files), " or ".join(usual))
 
     def _matrices(self, key: str, lead: tuple[int, ...], rows: int, columns: int, scheme: Scheme) -> Weight:
         """One stored tensor of [*lead, rows, columns] codes, with its scales."""
         scale_key, overall = self._scale_key(key), None
         if scale_key not in self.files:
             raise InputError(f"The checkpoint has no {scale_key}, the scale of {key}.")
-        if self.dtype(key) == "F8_E4M3":
-            format, data, scale = "fp8", self._shaped(key, (*lead, rows, columns)), self.tensor(scale_key).float()
+        format = self.stored_format(key)
+        if format == "fp8":
+            data = self._shaped(key, (*lead, rows, columns))
+            scale = self.tensor(scale_key)
+            # A scale of one byte is an exponent, whichever type the file gives it.
+            scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
             blocks = [(high or rows, wide or columns) for high, wide in scheme.fp8_blocks]
             grids = {(*lead, -(-rows // high), -(-columns // wide)): (high, wide) for high, wide in blocks}
             grid = next((grid for grid in grids if _sides(grid) == _sides(scale.shape)), None)
@@ -143,7 +277,6 @@ class Checkpoint:
                 raise InputError(f"{scale_key} has the shape {list(scale.shape)}, and the scheme asks for {wanted}.")
             scale, block = _finite(scale_key, scale).view(grid), grids[grid]
         else:
-            format = "nvfp4" if self.dtype(scale_key) == "F8_E4M3" else "mxfp4"
             block = BLOCKS[format]
             if self.dtype(scale_key) not in ("F8_E4M3", "F8_E8M0", "U8"):
                 raise InputError(
@@ -171,12 +304,36 @@ class Checkpoint:
         raise InputError(f"The checkpoint has no {stem}_scale_2 or {stem}_global_scale, the global scale of {stem}.")
 
     def _shaped(self, key: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self.tensor(key)
-        if tensor.shape != shape:
-            raise InputError(
-                f"{key} has the shape {list(tensor.shape)}, and the model's config asks for {list(shape)}."
-            )
-        return tensor
+        return _require_shape(key, self.tensor(key), shape)
+
+
+def _open(path: Path) -> Any:
+    """Open a safetensors file, which checks its header against its length."""
+    try:
+        return safe_open(path, "pt")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error}") from error
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
+        raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from error
+
+
+def _place(source: Source) -> tuple[int, int]:
+    return -1 if source.expert is None else source.expert, source.part
+
+
+def _targets(first: str, converter: core.WeightConverter, state: dict[str, Tensor]) -> list[str]:
+    """Return every name that a conversion fills, given the first."""
+    names = [first.replace(converter.target_patterns[0], target) for target in converter.target_patterns]
+    return [name for name in names if name in state]
+
+
+def _require_shape(key: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise InputError(f"{key} has the shape {list(tensor.shape)}, and the model's config asks for {list(shape)}.")
+    return tensor
 
 
 def _sides(shape: tuple[int, ...]) -> list[int]:
@@ -194,7 +351,7 @@ def _by_expert(name: str, slot: Slot, sources: list[Source], own: slice) -> list
     wanted = [(expert, part) for expert in range(slot.shape[0]) for part in range(slot.parts)]
     found = [(source.expert, source.part) for source in sources]
     if found != wanted:
-        expert = min(set(found) ^ set(wanted), default=found[0])[0]
+        expert = min(set(map(_place, sources)) ^ set(wanted), default=found[0])[0]
         raise InputError(f"The checkpoint's tensors for expert {expert} of {name} do not match the model's config.")
     return [source for source in sources if source.expert in range(slot.shape[0])[own]]
 

@@ -11,10 +11,14 @@ from ..formats.tensor import QuantisedTensor
 from ..kernels import codes
 from ..kernels.operands import Weight
 from ..layers.experts import is_experts, weight_names
+from ..layers.weight_reads import directly_read_layers
 from ..messages import InputError, say_once
+from .heads import classifier_head
 
 # Routers decide discretely, so rounding them costs most. The others are not read through our kernels.
-STAY_FLOAT = re.compile(r"(^|\.)(gate|router|shared_expert_gate|lora_\w+|\w*(vision|visual|audio)\w*)(\.|$)")
+STAY_FLOAT = re.compile(
+    r"(^|\.)(gate|router|shared_expert_gate|lora_\w+|modules_to_save|\w*(vision|visual|audio)\w*)(\.|$)"
+)
 WORK_ELEMENTS = 2**25
 
 
@@ -65,17 +69,28 @@ class Slot:
 
 
 def kernel_weights(model: nn.Module) -> list[str]:
-    """The parameters that our kernels can read in any format."""
-    head, names = model.get_output_embeddings(), []  # type: ignore[operator]
+    """Return the parameters that only our kernels read, and that can therefore be in any format."""
+    float_layers = {model.get_output_embeddings(), *directly_read_layers(model)}  # type: ignore[operator]
+    names = []
     for path, module in model.named_modules():
+        is_linear = type(module).__name__ == "Linear" and isinstance(module, nn.Linear)
         if is_experts(module):
             names += [f"{path}.{name}" for name in weight_names(module)]
-        elif type(module).__name__ == "Linear" and isinstance(module, nn.Linear) and module is not head:
-            names += [] if STAY_FLOAT.search(path) else [f"{path}.weight"]
-    return names
+        elif is_linear and module not in float_layers and not STAY_FLOAT.search(path):
+            names.append(f"{path}.weight")
+    head = classifier_head(model)
+    return [name for name in names if name not in head]
 
 
 def slots_to_round(model: nn.Module, format: str) -> dict[str, Slot]:
+    """Return the weights of a float model that `format` quantizes. Experts that would stay float are refused."""
+    for module in model.modules():
+        holds_matrices = any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+        if "Expert" in type(module).__name__ and holds_matrices and not is_experts(module):
+            raise InputError(
+                f"weight_format={format} cannot quantize the experts of {type(model).__name__}:"
+                f" {type(module).__name__} is not in transformers' experts registry. Use weight_format=bf16."
+            )
     slots = {name: Slot.of(model, name) for name in kernel_weights(model)}
     group = 1 if format == "fp8" else codes.BLOCKS[format][1]
     for name in [name for name, slot in slots.items() if slot.stack_shape[2] % group]:
@@ -118,10 +133,10 @@ def rounded(name: str, slot: Slot, stack: Tensor, format: str, device: torch.dev
     return joined(map(encode, stack.split(max(1, WORK_ELEMENTS // stack[0].numel()))), len(stack), device)
 
 
-def quantise_model(model: nn.Module, format: str, fp8_activations: bool, device: torch.device) -> None:
-    """In place, one weight at a time: each float weight is freed as its codes arrive on `device`."""
+def quantise_model(model: nn.Module, format: str, fp8_activations: bool, device: torch.device | None) -> None:
+    """Quantize in place, one weight at a time. Each is freed as its codes arrive on `device`, by default its own."""
     for name, slot in slots_to_round(model, format).items():
         values = getattr(slot.module, slot.attribute).detach()
         if not isinstance(values, QuantisedTensor):
             stack = values[None] if values.ndim == 2 else values.mT if slot.transposed else values
-            slot.hold(rounded(name, slot, stack, format, device), fp8_activations)
+            slot.hold(rounded(name, slot, stack, format, device or values.device), fp8_activations)

@@ -5,12 +5,13 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..kernels.operands import Weight
-from ..messages import say_once
-from .checkpoint import ALL, COMPANION, Checkpoint, Source
+from ..messages import InputError, say_once
+from .checkpoint import ALL, Checkpoint, Source
 from .quantise import Slot, kernel_weights, quantise_model, rounded, slots_to_round
 from .schemes import Scheme
 from .shard import UNREAD, decoder_layers
@@ -32,9 +33,32 @@ class Quantisation(QuantizationConfigMixin):
         self.quant_method, self.weight_format = METHOD, weight_format
         self.fp8_activations, self.stored, self.own = fp8_activations, stored, own or {}
         self.layers_later = layers_later
+        self.key_mapping: dict[str, str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("stored", "own", "layers_later")}
+        return {name: getattr(self, name) for name in ("quant_method", "weight_format", "fp8_activations")}
+
+
+def is_needed(settings: Quantisation, checkpoint: Checkpoint | None, skeleton: PreTrainedModel) -> bool:
+    """Whether any weight must be read by us, and not by transformers."""
+    if settings.stored or settings.weight_format != "bf16" or settings.own or settings.layers_later:
+        return True
+    found = checkpoint.sources(skeleton) if checkpoint else {}
+    return any(sources and not sources[0].native for sources in found.values())
+
+
+def held_formats(settings: Quantisation, checkpoint: Checkpoint, skeleton: PreTrainedModel) -> dict[str, str]:
+    """Return the format of each weight that the loaded model will hold quantized."""
+    if settings.weight_format == "bf16":
+        return {}
+    if not settings.stored:
+        return dict.fromkeys(slots_to_round(skeleton, settings.weight_format), settings.weight_format)
+    kept = set(kernel_weights(skeleton))
+    return {
+        name: checkpoint.stored_format(sources[0].key)
+        for name, sources in checkpoint.sources(skeleton).items()
+        if name in kept and sources and checkpoint.is_quantised(sources)
+    }
 
 
 class Quantizer(HfQuantizer):
@@ -45,7 +69,8 @@ class Quantizer(HfQuantizer):
         return False
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
-        wanted, self.checkpoint = self.quantization_config, Checkpoint(checkpoint_files)
+        wanted = self.quantization_config
+        self.checkpoint = Checkpoint(checkpoint_files, wanted.key_mapping)
         found = {name: sources for name, sources in self.checkpoint.sources(model).items() if sources}
         if wanted.stored:
             names = [name for name, sources in found.items() if self.checkpoint.is_quantised(sources)]
@@ -55,7 +80,11 @@ class Quantizer(HfQuantizer):
             names = []
         divided = [name for name in kernel_weights(model) if name.rpartition(".")[0] in wanted.own and name in found]
         self.later = _in_layers(model, set(found)) if wanted.layers_later else set()
-        self.floats = {*divided, *self.later} - set(names)
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}.intersection(names)
+        if tied:
+            raise InputError(f"{min(tied)} is quantized and tied to another weight, which is not supported.")
+        one_by_one = [name for name, sources in found.items() if not sources[0].native]
+        self.floats = {*divided, *self.later, *one_by_one} - set(names)
         names += sorted(self.floats)
         self.kept = set(kernel_weights(model)) if wanted.weight_format != "bf16" else set()
         self.plan = {name: (Slot.of(model, name), found[name]) for name in names}
@@ -64,11 +93,13 @@ class Quantizer(HfQuantizer):
             # No longer a parameter, so transformers neither loads nor allocates it.
             delattr(slot.module, slot.attribute)
             setattr(slot.module, slot.attribute, torch.empty(slot.shape, dtype=slot.dtype, device="meta"))
-        ours = {COMPANION, r"\.weight_packed$", *(f"^{re.escape(name)}" for name in names)}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+        # `check_checkpoint` has accounted for every stored tensor. transformers would list ours as unexpected.
+        self.ignored = model._keys_to_ignore_on_load_unexpected
+        model._keys_to_ignore_on_load_unexpected = {".*"}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         wanted, checkpoint = self.quantization_config, self.__dict__.pop("checkpoint")
+        model._keys_to_ignore_on_load_unexpected = self.ignored
         for name, (slot, sources) in self.__dict__.pop("plan").items():
             device = _device_near(model, name)
             read = partial(self._read, checkpoint, name, slot, sources, device)
@@ -83,7 +114,7 @@ class Quantizer(HfQuantizer):
         if not self.kept:
             self.remove_quantization_config(model)
         elif not wanted.stored:
-            quantise_model(model, wanted.weight_format, wanted.fp8_activations, model.device)
+            quantise_model(model, wanted.weight_format, wanted.fp8_activations, device=None)
 
     def _read(self, checkpoint: Checkpoint, name: str, slot: Slot, sources: list[Source], device: torch.device) -> None:
         wanted = self.quantization_config
@@ -100,7 +131,7 @@ class Quantizer(HfQuantizer):
             part.hold_decoded(checkpoint.codes(name, slot, sources, wanted.stored, device, own))
             if self.kept:
                 pattern = re.sub(r"\d+", "*", name)
-                say_once(f"{pattern} is decoded to {slot.dtype}: only experts and linear layers stay quantised.")
+                say_once(f"{pattern} is decoded to {slot.dtype}: the model reads it outside our kernels.")
         if name in self.later:  # PEFT has frozen the others by now.
             slot.module.get_parameter(slot.attribute).requires_grad_(False)
 

@@ -7,14 +7,16 @@ from ..messages import InputError
 
 WHOLE = 0  # A side of a block that spans the matrix.
 TENSOR, CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
+MAX_BLOCK_SIDE = 2**16  # Published blocks have 128 or 32. Decoding repeats a scale this many times.
+E4M3_NAMES = (None, "e4m3", "e4m3fn", "float8_e4m3fn")
 KNOWN = "block FP8, compressed-tensors FP8, NVFP4 and MXFP4, ModelOpt FP8 and NVFP4, and gpt-oss's MXFP4"
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """`fp8_blocks` are the rows and columns that an FP8 scale may cover.
+    """`format` is the narrowest in the checkpoint. `fp8_blocks` are the rows and columns that an FP8 scale may cover.
 
-    Which layers are quantised is read from the stored tensors, since each tool spells its list of exceptions
+    Which layers are quantized is read from the stored tensors, since each tool spells its list of exceptions
     in its own way.
     """
 
@@ -22,11 +24,20 @@ class Scheme:
     fp8_blocks: tuple[tuple[int, int], ...] = ()
 
 
-def read_scheme(settings: dict[str, Any]) -> Scheme:
+def read_scheme(settings: dict[str, Any], expert_dtype: str | None = None) -> Scheme:
+    """Read a `quantization_config`. `expert_dtype` is a model config's, for experts in a format of their own."""
+    try:
+        return _read_scheme(settings, expert_dtype)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"The checkpoint's quantization settings are malformed: {error!r}") from error
+
+
+def _read_scheme(settings: dict[str, Any], expert_dtype: str | None) -> Scheme:
     method = settings.get("quant_method")
     method = getattr(method, "value", method)
-    if method == "fp8" and settings.get("fmt", "e4m3") == "e4m3":
-        return Scheme("fp8", (_block(settings.get("weight_block_size") or TENSOR),))
+    if method == "fp8" and settings.get("fmt") in E4M3_NAMES:
+        blocks = (_block(settings.get("weight_block_size") or TENSOR),)
+        return Scheme("mxfp4" if expert_dtype == "fp4" else "fp8", blocks)
     if method == "mxfp4":
         return Scheme("mxfp4")
     if method == "compressed-tensors":
@@ -63,13 +74,14 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
 
 
 def _block(sides: Any) -> tuple[int, int]:
-    if not (isinstance(sides, list | tuple) and len(sides) == 2 and all(type(n) is int and n >= 0 for n in sides)):
+    is_pair = isinstance(sides, list | tuple) and len(sides) == 2
+    if not (is_pair and all(type(side) is int and 0 <= side <= MAX_BLOCK_SIDE for side in sides)):
         raise _unknown(f"fp8 with blocks of {sides!r}")
     return sides[0], sides[1]
 
 
 def _unknown(scheme: object) -> InputError:
     return InputError(
-        f"The checkpoint's quantisation scheme, {scheme}, is not supported. These are: {KNOWN}. Or load the bf16"
+        f"The checkpoint's quantization scheme, {scheme}, is not supported. These are: {KNOWN}. Or load the bf16"
         " checkpoint with weight_format=fp8 or nvfp4."
     )

@@ -1,17 +1,30 @@
-"""What can be learnt of a checkpoint before its weights load."""
+"""What can be learned of a checkpoint before its weights load."""
 
 import copy
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils import cached_file
+from peft import TaskType
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils.hub import resolve_revision
 
+from ..layers.experts import expert_count, experts_modules
 from ..messages import InputError
+from .checkpoint import Checkpoint
+from .heads import CLASSIFIERS, classifier_task
+from .model_files import find_file, read_config_file, safetensors_files
 from .schemes import Scheme, read_scheme
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
@@ -19,59 +32,158 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "s
 
 @dataclass(frozen=True)
 class Source:
-    """`config` is without its quantisation settings, which are in `quantisation`. `options` are those it left."""
+    """A checkpoint's config, and the `from_pretrained` options that the config did not take.
+
+    `config` is without its quantization settings, which are in `quantisation`. `new_head` is the task of a classifier
+    that is built on a language model's checkpoint. `resized` says that the user chose the number of layers.
+    """
 
     name: str
-    config: Any
+    config: PreTrainedConfig
     quantisation: dict[str, Any] | None
     options: dict[str, Any]
+    new_head: TaskType | None = None
+    resized: bool = False
 
     @property
     def scheme(self) -> Scheme | None:
-        return read_scheme(self.quantisation) if self.quantisation else None
+        """How the stored weights are quantized, or None if they are floats."""
+        if not self.quantisation:
+            return None
+        return read_scheme(self.quantisation, getattr(self.config, "expert_dtype", None))
 
     def format(self, wanted: str) -> str:
-        """`wanted`, or for auto the checkpoint's own."""
-        return wanted if wanted != "auto" else self.scheme.format if self.scheme else "bf16"
+        """Return `wanted`, or for auto the checkpoint's own format."""
+        if wanted != "auto":
+            return wanted
+        return self.scheme.format if self.scheme else "bf16"
 
     @property
     def architecture(self) -> Any:
-        named = getattr(transformers, (self.config.architectures or [""])[0], None)
-        return named if named is not None and named.can_generate() else AutoModelForCausalLM
+        """The model's class, or the auto class that finds it."""
+        if self.new_head:
+            return CLASSIFIERS[self.new_head]
+        native = _native_architecture(self.config.architectures)
+        if native is not None and (native.can_generate() or classifier_task(native)):
+            return native
+        config_class = type(self.config)
+        if config_class in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForImageTextToText
+        return AutoModelForCausalLM
 
-    def skeleton(self) -> Any:
-        """The model on the meta device."""
+    def for_task(self, task_type: str | None) -> "Source":
+        """Return the source of the model that an adapter of this `task_type` goes on."""
+        if task_type in CLASSIFIERS and classifier_task(self.architecture) != task_type:
+            return replace(self, new_head=TaskType(task_type))
+        return self
+
+    def skeleton(self) -> PreTrainedModel:
+        """Build the model on the meta device. A config that names no dtype is taken for bf16."""
         config = copy.deepcopy(self.config)
-        config.dtype = config.dtype or (torch.bfloat16 if self.quantisation else None)
-        with torch.device("meta"):
-            if self.architecture is not AutoModelForCausalLM:
-                return self.architecture._from_config(config)
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=self.options.get("trust_remote_code"))
+        dtype = self.options.get("dtype")
+        if dtype in (None, "auto"):
+            dtype = config.dtype or torch.bfloat16
+        code = {key: self.options[key] for key in ("trust_remote_code", "code_revision") if key in self.options}
+        try:
+            with torch.device("meta"):
+                if issubclass(self.architecture, PreTrainedModel):
+                    model = self.architecture._from_config(config, dtype=dtype)
+                else:
+                    model = self.architecture.from_config(config, dtype=dtype, **code)
+        except Exception as error:  # A bad value fails in the model's own code, in any way.
+            raise InputError(f"No model can be built from the config of {self.name}: {error!r}") from error
+        for _, module in experts_modules(model):
+            top_k = experts_per_token(module.config, default=1)
+            if top_k > expert_count(module):
+                raise InputError(f"The config of {self.name} gives a token {top_k} of {expert_count(module)} experts.")
+        return model
+
+    def checkpoint(self) -> Checkpoint | None:
+        """Download and open the weights. Returns None unless they are in the usual safetensors files."""
+        other_files = self.options.get("gguf_file") or getattr(self.config, "transformers_weights", None)
+        if other_files or self.options.get("use_safetensors") is False:
+            return None
+        hub = {key: self.options[key] for key in HUB_OPTIONS if key in self.options}
+        paths = safetensors_files(self.name, hub, self.options.get("variant"))
+        return Checkpoint(paths, self.options.get("key_mapping")) if paths else None
 
 
 def read_source(name: str, **options: Any) -> Source:
-    """`options` are `from_pretrained`'s."""
-    hub = {key: options.pop(key) for key in HUB_OPTIONS if options.get(key) is not None}
-    passed: dict[str, Any] = {
-        key: options.pop(key) for key in ("dtype", "torch_dtype", "quantization_config") if key in options
-    }
-    trusted, config = options.pop("trust_remote_code", False), copy.deepcopy(options.pop("config", None) or name)
+    """Read a checkpoint's config. `options` are `from_pretrained`'s."""
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise InputError(f"The model folder {name} does not exist.")
     if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         raise InputError(f"{name} holds an adapter. Name its base model, and give this folder as `adapter`.")
+    hub = {key: options.pop(key) for key in HUB_OPTIONS if options.get(key) is not None}
+    # Every file then comes from one commit, even if the repository changes meanwhile.
+    if revision := resolve_revision(name, **{key: hub[key] for key in hub.keys() - {"force_download", "subfolder"}}):
+        hub["revision"] = revision
+    passed: dict[str, Any] = {
+        key: options.pop(key) for key in ("dtype", "quantization_config", "code_revision") if key in options
+    }
+    passed["trust_remote_code"] = options.pop("trust_remote_code", False)
+    resized = "num_hidden_layers" in options or options.get("config") is not None
+
+    config = copy.deepcopy(options.pop("config", None) or name)
     if isinstance(config, str | Path):
-        try:
-            config, options = AutoConfig.from_pretrained(
-                config, return_unused_kwargs=True, trust_remote_code=trusted, **hub, **options
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(f"The config of the model {name} cannot be read: {error}") from error
+        config, options = _read_config(str(config), hub, passed, options)
     options = {key: value for key, value in options.items() if key != "name_or_path" and not key.startswith("_")}
-    found = [vars(owner).pop("quantization_config", None) for owner in (config, config.get_text_config())]
-    quantisation = next((each if isinstance(each, dict) else each.to_dict() for each in found if each), None)
-    missing_is_none = {f"_raise_exceptions_for_{case}": False for case in ("missing_entries", "connection_errors")}
+    quantization = _take_quantization_config(config)
     # Older ModelOpt checkpoints say it in a file of their own.
-    if quantisation is None and (path := cached_file(name, "hf_quant_config.json", **hub, **missing_is_none)):
-        quantisation = json.loads(Path(path).read_bytes())
-    return Source(name, config, quantisation, {**options, **hub, **passed, "trust_remote_code": trusted})
+    if quantization is None and (path := find_file(name, "hf_quant_config.json", hub)):
+        quantization = read_config_file(path)
+    if config.dtype is None:
+        config.dtype = config.get_text_config().dtype or (torch.bfloat16 if quantization else None)
+    return Source(name, config, quantization, {**options, **hub, **passed}, resized=resized)
+
+
+def experts_per_token(config: Any, default: int) -> int:
+    """Return the router's top-k, or `default` for a config that gives none under a known name."""
+    top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    return top_k if isinstance(top_k, int) else default
+
+
+def _native_architecture(architectures: object) -> type[PreTrainedModel] | None:
+    """Return transformers' own class of the name that a config gives, if it has one."""
+    if not (isinstance(architectures, list) and architectures):
+        return None
+    found = getattr(transformers, str(architectures[0]), None)
+    return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None
+
+
+def _read_config(
+    location: str, hub: dict[str, Any], passed: dict[str, Any], options: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """Return the config with `options` applied, and the options that it did not take.
+
+    As in TRL, transformers' own model is used wherever it has one. That needs transformers' own config class too,
+    whatever code and `model_type` the checkpoint brings.
+    """
+    path = Path(location) if Path(location).is_file() else find_file(location, "config.json", hub)
+    settings = read_config_file(path) if path else {}
+    native = _native_architecture(settings.get("architectures"))
+    try:
+        if native is not None and settings.get("model_type") not in CONFIG_MAPPING:
+            settings.pop("model_type", None)
+            return native.config_class.from_dict(settings, return_unused_kwargs=True, **options)
+        return AutoConfig.from_pretrained(
+            location,
+            return_unused_kwargs=True,
+            trust_remote_code=passed["trust_remote_code"] if native is None else False,
+            code_revision=passed.get("code_revision"),
+            **hub,
+            **options,
+        )
+    except Exception as error:  # A bad value fails in the config's own code, in any way.
+        raise InputError(f"The config of the model {location} cannot be read: {error}") from error
+
+
+def _take_quantization_config(config: PreTrainedConfig) -> dict[str, Any] | None:
+    """Remove the quantization settings from a config, so that transformers does not act on them, and return them."""
+    found = [vars(owner).pop("quantization_config", None) for owner in (config, config.get_text_config())]
+    settings = found[0] or found[1] or None
+    if hasattr(settings, "to_dict"):
+        return settings.to_dict()  # type: ignore[union-attr]
+    if settings is not None and not isinstance(settings, dict):
+        raise InputError(f"The model's `quantization_config` must be a JSON object, not a {type(settings).__name__}.")
+    return settings

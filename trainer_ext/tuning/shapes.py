@@ -1,7 +1,8 @@
 """The layer shapes of a model, read from its skeleton."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from ..backends.ops import table_format
 from ..kernels.operands import Activation
@@ -9,6 +10,7 @@ from ..kernels.tiles import Shape
 from ..layers.experts import fused_activation, is_experts
 from ..loading.divide import check_divisible
 from ..loading.quantise import Slot, kernel_weights
+from ..loading.source import experts_per_token
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,22 @@ class Layer:
     activation: Activation | None = None
 
 
-def layers_of(model: Any, weight_format: str, ranks: int = 1) -> list[Layer]:
-    """Experts first. Layers that share a table are listed once. `ranks` divide the experts."""
+def layers_of(model: PreTrainedModel, formats: dict[str, str], ranks: int = 1) -> list[Layer]:
+    """Return the model's layers, experts first. Those that share a table are listed once.
+
+    `formats` gives the format of each quantized weight, by name. `ranks` divide the experts.
+    """
     if ranks > 1:
         check_divisible(model, ranks)
-    format, found = table_format(weight_format, model.dtype), {}
+    found = {}
     for name in kernel_weights(model):
+        format = table_format(formats.get(name, "bf16"), model.dtype)
         slot = Slot.of(model, name)
         count, rows, columns = slot.stack_shape
         if not is_experts(slot.module):
             layer = Layer(Shape(0, rows, columns, format))
         elif slot.attribute == "down_proj" and (activation := fused_activation(slot.module)):
-            top_k = getattr(slot.module.config, "num_experts_per_tok", None) or min(count, 2)
+            top_k = experts_per_token(slot.module.config, default=min(count, 2))
             layer = Layer(Shape(count // ranks, columns, 0, format), rows, top_k, activation)
         else:
             continue

@@ -1,0 +1,26 @@
+"""Tell classifiers from language models, and find their heads."""
+
+from peft import TaskType
+from torch import nn
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+CLASSIFIERS = {
+    TaskType.SEQ_CLS: AutoModelForSequenceClassification,
+    TaskType.TOKEN_CLS: AutoModelForTokenClassification,
+}
+
+
+def classifier_task(architecture: type) -> TaskType | None:
+    """Return the task of a classifier's class, or None for any other model."""
+    for task, auto_class in CLASSIFIERS.items():
+        if architecture.__name__.endswith(auto_class.__name__.removeprefix("AutoModel")):
+            return task
+    return None
+
+
+def classifier_head(model: nn.Module) -> set[str]:
+    """Return the names of a classifier's parameters outside its backbone. A language model has none."""
+    if classifier_task(type(model)) is None:
+        return set()
+    backbone = set(model.base_model.parameters())  # type: ignore[union-attr]
+    return {name for name, parameter in model.named_parameters() if parameter not in backbone}
