@@ -6,6 +6,7 @@ import gzip
 import http.server
 import json
 import os
+import random
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.data_files import assistant, calling, jsonl, own_cache, user, write  # noqa: F401
 
-from trainer_ext.inputs import convert, files
+from trainer_ext.inputs import arrow, convert, files
 from trainer_ext.inputs.columns import Columns, sft_forms
 from trainer_ext.inputs.data import from_files, load_datasets, load_source
 from trainer_ext.inputs.recipe import DatasetSource, Recipe
@@ -211,7 +212,7 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch, name, start):
         read(tmp_path, name, start + "x" * 2000)
 
 
-@pytest.mark.parametrize("answer", ["3,5", "#DIV/0!", "2024-01-05", "none"])
+@pytest.mark.parametrize("answer", ["3,5", "#DIV/0!", "2024-01-05", "(99)", "99-", "none"])
 def test_an_answer_without_a_clear_number_is_refused_by_its_row(tmp_path, answer):
     columns = Columns({"answer": "answer"}, [{"prompt"}], numeric_answer=True)
     with pytest.raises(InputError, match=r"row 3 \(line 4\) has no number"):
@@ -232,6 +233,18 @@ def test_a_large_file_takes_the_memory_of_a_small_one(tmp_path, name):
         tracemalloc.stop()
     assert peak + pyarrow.total_allocated_bytes() - in_arrow < path.stat().st_size / 4
     assert (len(dataset), dataset[-1]) == (1000, rows[-1])
+
+
+def test_a_parquet_file_of_one_row_group_is_not_held_in_memory(tmp_path, monkeypatch):
+    texts = [random.Random(number).randbytes(2000).hex() for number in range(10_000)]
+    table = pyarrow.table({"prompt": texts, "answer": ["1"] * len(texts)})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    held = [pyarrow.total_allocated_bytes()]
+    cast = arrow.table_cast
+    monkeypatch.setattr(arrow, "table_cast", lambda *args: held.append(pyarrow.total_allocated_bytes()) or cast(*args))
+    dataset = convert.read_parquet(tmp_path / "a.parquet")
+    assert 0 < max(*held, pyarrow.total_allocated_bytes()) - held[0] < table.nbytes / 2
+    assert dataset[-1]["prompt"] == texts[-1]
 
 
 def test_a_file_is_read_once_until_its_content_changes(tmp_path, monkeypatch):

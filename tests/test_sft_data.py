@@ -7,6 +7,7 @@ import trl
 from datasets import Dataset
 from support.data_files import assistant, calling, jsonl, own_cache, tokenizer_for, user, write  # noqa: F401
 from tiny import settings, tiny, token_lists, tokenizer, words
+from transformers import ProcessorMixin
 
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.inputs.chat_template import ChatTemplate
@@ -53,6 +54,27 @@ def learned(vocabulary, labels):
 )
 def test_clean_rows_get_the_tokens_and_labels_of_stock_trl(tmp_path, row, options):
     assert prepared(tmp_path, [row], **options) == prepared(tmp_path, [row], stack=trl.SFTTrainer, **options)
+
+
+class TextProcessor(ProcessorMixin):
+    """Answers as the processor of a multimodal model does: in batches."""
+
+    def __init__(self, tokenizer):
+        super().__init__(tokenizer, chat_template=tokenizer.chat_template)
+
+    def __len__(self):
+        return len(self.tokenizer)
+
+    def __call__(self, text, images=None, videos=None, audio=None, **kwargs):
+        return self.tokenizer([text] if isinstance(text, str) else text, **kwargs)
+
+
+def test_a_processor_gives_the_rows_of_stock_trl_and_honors_weights(tmp_path):
+    processor = TextProcessor(tokenizer_for("qwen3_5_think"))
+    for rows in ([{"prompt": "a", "completion": "b"}], [{"prompt": CHAT[:2], "completion": CHAT[2:]}]):
+        assert prepared(tmp_path, rows, processor) == prepared(tmp_path, rows, processor, trl.SFTTrainer)
+    ((_, labels),) = prepared(tmp_path, [{"messages": [user("Hi"), assistant("MISTAKE", weight=0)]}], processor)
+    assert learned(processor.tokenizer, labels) == "<|im_start|>user\nHi"
 
 
 SHARE_GPT = [

@@ -78,5 +78,6 @@ class SFTTrainer(TrainerBase, trl.SFTTrainer):
 
 
 def _converted(dataset: Any, args: trl.SFTConfig, name: str) -> Any:
-    columns = Columns({}, sft_forms(args.dataset_text_field), text_field=args.dataset_text_field, allow_blank=True)
+    text_field = args.dataset_text_field or "text"
+    columns = Columns({}, sft_forms(text_field), text_field=text_field, allow_blank=True)
     return convert_for_trainer(dataset, columns, f"The {name} data set", args.dataset_num_proc)

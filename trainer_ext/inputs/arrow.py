@@ -8,13 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import datasets
 import pyarrow
+import pyarrow.parquet
 from datasets import Dataset, Features, IterableDataset, Json, LargeList, List
-from datasets.table import MemoryMappedTable
+from datasets.table import MemoryMappedTable, table_cast
 from filelock import FileLock
 from trl.trainer.utils import global_then_local_main_first
 
@@ -137,24 +139,52 @@ def _encode_columns(
     }
 
 
-def cached_rows(key: str, rows: Rows, name: str) -> Dataset:
-    """Return the data set that is cached under `key`. If there is none, one process writes it from `rows`."""
+def cached_dataset(key: str, write: Callable[[Path], None], name: str) -> Dataset:
+    """Return the data set that is cached under `key`. If there is none, one process has `write` make its file."""
     folder = Path(datasets.config.HF_DATASETS_CACHE, "trainer_ext", key)
     path = folder / "rows.arrow"
+    partial = path.with_suffix(".partial")
     if not path.exists():
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):
-                if not path.exists():
-                    _write_rows(rows, path, name)
+                try:
+                    if not path.exists():
+                        write(partial)
+                        partial.replace(path)
+                finally:
+                    partial.unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"{name} cannot be cached: {error}. HF_DATASETS_CACHE names another folder.") from error
     return with_exact_json(Dataset(MemoryMappedTable.from_file(str(path)), fingerprint=key))
 
 
-def _write_rows(rows: Rows, path: Path, name: str) -> None:
+def write_parquet(source: Path, path: Path) -> None:
+    """Copy a Parquet file to an Arrow file. `datasets` would hold a row group, which can be the whole file."""
+    tables = _parquet_tables(source)
+    first = next(tables, None)
+    if first is None:
+        raise InputError(f"The data set {source} is empty.")
+    with pyarrow.ipc.new_stream(str(path), first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _parquet_tables(source: Path) -> Iterator[pyarrow.Table]:
+    try:
+        with pyarrow.parquet.ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
+            schema = Features.from_arrow_schema(file.schema_arrow).arrow_schema
+            description = f"Reading {source.name!r}"
+            with datasets.utils.tqdm(total=file.metadata.num_rows, desc=description, unit=" rows") as progress:
+                for batch in file.iter_batches(_MAP_BATCH_ROWS, use_threads=False):
+                    yield table_cast(pyarrow.Table.from_batches([batch]), schema)
+                    progress.update(len(batch))
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise InputError(f"{source} cannot be read: {error}") from error
+
+
+def write_rows(rows: Rows, name: str, path: Path) -> None:
     """Write an Arrow file. A column's type depends on its last row too, so the rows wait in a temporary file."""
-    partial = path.with_suffix(".partial")
     with tempfile.TemporaryFile(dir=path.parent) as spool:
         kinds: dict[str, set[object]] = defaultdict(set)
         num_rows = 0
@@ -169,13 +199,9 @@ def _write_rows(rows: Rows, path: Path, name: str) -> None:
             raise InputError(f"The data set {name} is empty.")
         schema = pyarrow.schema({_checked_unicode(column, name): _column_type(kinds[column]) for column in kinds})
         spool.seek(0)
-        try:
-            with pyarrow.ipc.new_stream(str(partial), schema) as writer:
-                for batch in _batches(spool, num_rows, schema):
-                    writer.write_batch(batch)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with pyarrow.ipc.new_stream(str(path), schema) as writer:
+            for batch in _batches(spool, num_rows, schema):
+                writer.write_batch(batch)
 
 
 def _kind(value: Any) -> object:

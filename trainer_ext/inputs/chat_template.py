@@ -38,6 +38,11 @@ class ChatTemplate:
         encoding = self._apply(messages, tokenize=True, return_dict=True, **kwargs)
         return {key: value[0] if self.is_processor else value for key, value in encoding.items()}
 
+    def tokenize_text(self, text: str) -> list[int]:
+        """Return the ids of plain text."""
+        input_ids = self.processing_class(text=text)["input_ids"]
+        return input_ids[0] if self.is_processor else input_ids
+
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Return the messages with their tool calls' arguments as the template takes them: an object, or JSON text."""
         return [

@@ -13,12 +13,14 @@ from datasets.fingerprint import Hasher
 from ..messages import InputError
 from .arrow import (
     AnyDataset,
-    cached_rows,
+    cached_dataset,
     code_version,
     holds_media,
     with_columns,
     with_exact_json,
     without_added_nulls,
+    write_parquet,
+    write_rows,
 )
 from .chats import text_or_messages
 from .columns import CHAT_COLUMNS, Columns, RowConverter
@@ -39,15 +41,26 @@ class TextFile:
 
 def from_text_files(files: Sequence[TextFile], columns: Columns, selected: Sequence[str] | None = None) -> Dataset:
     """Stream JSON or CSV files into one memory-mapped data set, which is cached until their content changes."""
-    contents = []
-    for file in files:
-        try:
-            with file.path.open("rb") as stream:
-                contents.append((hashlib.file_digest(stream, "sha256").hexdigest(), file.suffix))
-        except OSError as error:
-            raise InputError(f"{file.name} cannot be read: {error.strerror}.") from error
+    contents = [(_digest(file.path, file.name), file.suffix) for file in files]
     key = Hasher.hash((contents, columns, selected, code_version()))
-    return mark_converted(cached_rows(key, _converted_rows(files, columns, selected), files[0].name))
+    name = files[0].name
+    return mark_converted(
+        cached_dataset(key, partial(write_rows, _converted_rows(files, columns, selected), name), name)
+    )
+
+
+def read_parquet(path: Path) -> Dataset:
+    """Stream a Parquet file into a memory-mapped data set, which is cached until its content changes."""
+    key = Hasher.hash((_digest(path, str(path)), code_version()))
+    return cached_dataset(key, partial(write_parquet, path), str(path))
+
+
+def _digest(path: Path, name: str) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from error
 
 
 def _converted_rows(files: Sequence[TextFile], columns: Columns, selected: Sequence[str] | None) -> Rows:

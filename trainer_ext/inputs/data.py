@@ -1,6 +1,5 @@
 """Load the data sets that a recipe names: a file, a folder, a Hub name, or TRL's mixture."""
 
-import glob
 import json
 import re
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from ..messages import InputError, logger
 from ..redaction import redact_url
 from .arrow import with_exact_json
 from .columns import Columns, sft_forms
-from .convert import TextFile, convert_dataset, from_text_files, mark_converted
+from .convert import TextFile, convert_dataset, from_text_files, mark_converted, read_parquet
 from .files import SUFFIXES
 from .recipe import DatasetSource, Recipe
 from .settings import beside
@@ -139,10 +138,9 @@ def from_files(paths: list[Path], columns: Columns, selected: list[str] | None =
     if paths[0].suffix.lower() != ".parquet":
         return from_text_files([TextFile(path, str(path), path.suffix.lower()) for path in paths], columns, selected)
     name = str(paths[0] if len(paths) == 1 else paths[0].parent)
+    parts = [read_parquet(path) for path in paths]
     with _library_errors(name):
-        # By default a whole row group is read at once, which can be the whole file.
-        patterns = [glob.escape(str(path)) for path in paths]
-        dataset = Dataset.from_parquet(patterns, batch_size=1000)
+        dataset = datasets.concatenate_datasets(parts)
         dataset = dataset.select_columns(selected) if selected else dataset
     return convert_dataset(dataset, columns, name)
 

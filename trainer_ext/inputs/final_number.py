@@ -58,10 +58,12 @@ def answer_value(answer: object) -> Fraction | None:
     if isinstance(answer, list | dict):
         return None
     text = str(answer)
+    if text.isdecimal() and len(text) <= MAX_DIGITS:  # Most are, and every row's is read at start-up.
+        return Fraction(int(text))
     plain = _plain(text)
     is_prose = re.search(r"[^\W\d_eE]|=|####", plain)
-    # Several bare numbers are a date, a range or a list.
-    return final_number(text) if is_prose or len(_NUMBER.findall(plain)) == 1 else None
+    # Without words it must be just a number: not a date, a list, or an accountant's (99) or 99-.
+    return final_number(text) if is_prose or _NUMBER.fullmatch(plain.strip().lstrip("+").rstrip(" .%\\°")) else None
 
 
 def _plain(text: str) -> str:

@@ -43,14 +43,14 @@ class RowTokenizer:
         return {"input_ids": input_ids, "labels": row.get("labels", labels)}
 
     def _text(self, row: dict[str, Any]) -> tuple[list[int], list[int]]:
-        tokenizer = self.template.tokenizer
+        eos_token = self.template.tokenizer.eos_token
         has_prompt = "prompt" in row and "completion" in row
         prompt = row["prompt"] if has_prompt else ""
         ending = row["completion"] if has_prompt else row[self.text_field]
-        input_ids = tokenizer(prompt + ending.removesuffix(tokenizer.eos_token) + tokenizer.eos_token)["input_ids"]
+        input_ids = self.template.tokenize_text(prompt + ending.removesuffix(eos_token) + eos_token)
         labels = list(input_ids)
         if has_prompt and self.completion_only:
-            self._mask_prompt(labels, tokenizer(prompt)["input_ids"])
+            self._mask_prompt(labels, self.template.tokenize_text(prompt))
         return input_ids, labels
 
     def _chat(self, row: dict[str, Any]) -> tuple[list[int], list[int]]:
