@@ -127,7 +127,7 @@ def let_accelerate_shard_on_cpus():
 
 def run(*jobs):
     with SERVERS, pytest.MonkeyPatch.context() as changes:
-        changes.setattr("trainer_ext.training.served.PROBE_TOKENS", 8)
+        changes.setattr("trainer_ext.training.policy_check.PROBE_TOKENS", 8)
         changes.setenv("no_proxy", "127.0.0.1")
         for name, module in vllm_stand_in.MODULES.items():
             changes.setitem(sys.modules, name, module)

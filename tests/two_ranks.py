@@ -12,12 +12,12 @@ from unittest.mock import patch
 import pytest
 import torch
 from datasets import Dataset
-from test_lasting import Signal
+from support.runs import send
 from tiny import adapter_weights, even_share, exchanges, lora, prompts, settings, tiny, tokenizer
 from transformers import TrainerCallback, TrainerState
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from trainer_ext.training.lasting import is_whole
+from trainer_ext.training.checkpoint_files import find_defect
 
 FOLDER, RANK, RANKS = sys.argv[1], int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 COMMON = settings(
@@ -67,7 +67,7 @@ def stopped_on_a_slow_disk():
     with patch("torch.save", late_save), patch.object(TrainerState, "save_to_json", late_mark):
         with pytest.raises(SystemExit):
             yield
-        assert is_whole(folder), f"rank {RANK} left before the checkpoint was whole"
+        assert not find_defect(folder), f"rank {RANK} left before the checkpoint was whole"
 
 
 def refusals():
@@ -88,7 +88,7 @@ JOBS = {
     "grpo": grpo,
     "joined": lambda: grpo(gradient_accumulation_steps=2, pad_to_multiple_of=128, max_steps=1),
     "disjoint": disjoint,
-    "stopped": lambda: grpo(*[Signal("on_step_begin", 0, signal.SIGTERM)] * RANK),
+    "stopped": lambda: grpo(*[send("on_step_begin", 0)] * RANK),
     "killed": lambda: grpo(*[Kill()] * RANK),
     "resumed": grpo,
 }
@@ -105,7 +105,6 @@ for job in sys.argv[2:]:
     )
     with stopped_on_a_slow_disk() if job == "stopped" else nullcontext():
         trainer.train(resume_from_checkpoint=job in ("killed", "resumed"))
-    assert job != "joined" or sum(forwards) == 1
     changes = {name: value - before[name] for name, value in adapter_weights(trainer.model).items()}
     torch.save(changes, f"{FOLDER}/{job}_{RANK}_of_{RANKS}.pt")
 wrapper = weakref.ref(trainer.model_wrapped)

@@ -100,17 +100,14 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
         stream = self.args.seed, self.state.global_step, self._step, self._evaluated
         kept = KeptPages() if self.tools or self.environment_factories else None
         self._turns = Turns(stream, self.accelerator.process_index * len(prompts), kept)
-        start = self._clock()
         served = self._served and self._served.policy(lambda: self._tokenize_prompts(prompts[:1])[0][0], self._how())
-        with served or gathered(self.model):
+        with self.step_timer.apart() as span, served or gathered(self.model):
             prompt_ids, completion_ids, tool_mask, completions, logprobs, *rest = super()._generate(prompts)
         self._sampled = usable_logprobs(logprobs, completion_ids)
         result = prompt_ids, completion_ids, tool_mask, completions, self._sampled, *rest
-        seconds = self._clock() - start
-        self._rollout_seconds += seconds
         tokens = sum(map(len, completion_ids) if tool_mask is None else map(sum, tool_mask))
-        self._metrics[mode]["rollout/seconds"].append(seconds)
-        self._metrics[mode]["rollout/tokens_per_second"].append(tokens / seconds)
+        self._metrics[mode]["rollout/seconds"].append(span.seconds)
+        self._metrics[mode]["rollout/tokens_per_second"].append(tokens / span.seconds)
         self._routes, self._turns = self._turns.routes(prompt_ids, completion_ids), Turns(stream, 0)
         if self._routes is None and self._replays and any("expert" in name for name, _ in self.model.named_modules()):
             advice = " vLLM records them with --enable-return-routed-experts." * bool(self._served)

@@ -1,68 +1,103 @@
-"""What GRPO adds to a checkpoint, so that a resumed run repeats the unbroken one."""
+"""GRPO's hooks for rewards and checkpoints, so that a resumed run repeats the unbroken one."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..messages import InputError, say_once
-from .lasting import Lasting
-from .rewards import guarded
+from .checkpoint_files import ENTROPY_STATE, REFERENCE_MODEL
+from .ranks import Ranks
+from .rewards import RewardGuard
+from .step_metrics import StepTimer
+
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
+else:
+    GRPOTrainer = object
 
 ROLLOUTS_VERSION = 1
 
 
-class GRPOResume(Lasting):
+class GRPOResume(GRPOTrainer):
+    """Goes between `TrainerBase` and TRL's trainer."""
+
+    # What TRL changes during a step, before the optimizer. A run that stops in the middle of one puts these back.
+    step_attributes = ("_step", "_buffered_inputs", "entropy_coef", "_last_world_entropy", "_entropy_window_stats")
+
+    ranks: Ranks
+    step_timer: StepTimer
     reward_funcs: list[Any]
     _buffered_inputs: Any
     _step: int
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        plain, dataset = self.reward_funcs, self.train_dataset if self.model.training else self.eval_dataset
-        self.reward_funcs = [guarded(*pair, dataset) for pair in zip(plain, self.reward_func_names, strict=True)]
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
+        functions = self.reward_funcs
+        guard = RewardGuard(self.train_dataset if self.model.training else self.eval_dataset)
+        self.reward_funcs = [guard.wrap(*pair) for pair in zip(functions, self.reward_func_names, strict=True)]
         try:
-            return super()._calculate_rewards(*args, **kwargs)
+            with self.step_timer.apart() as span:
+                rewards = super()._calculate_rewards(*args, **kwargs)
         finally:
-            self.reward_funcs = plain
-
-    def _passing_state(self) -> dict[str, Any]:
-        return {**super()._passing_state(), "step": self._step, "batches": self._buffered_inputs}
-
-    def _restore_passing_state(self, state: dict[str, Any]) -> None:
-        super()._restore_passing_state(state)
-        self._step, self._buffered_inputs = state["step"], state["batches"]
+            self.reward_funcs = functions
+        with self.ranks.failing_together():
+            if guard.error:
+                raise guard.error
+        self._metrics["train" if self.model.training else "eval"]["rewards/seconds"].append(span.seconds)
+        return rewards
 
     def _rollouts_file(self, folder: str | Path) -> Path:
         return Path(folder, f"rollouts_{self.args.process_index}_of_{self.args.world_size}.pt")
 
-    def _save_own_state(self, folder: Path) -> None:
-        """Rollouts that later steps will still use. Generated again, they would come from a newer policy."""
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Also save the rollouts that later steps will use. Generated again, they would come from a newer policy."""
+        super()._save_rng_state(output_dir)
         period = self.args.steps_per_generation * self.num_iterations
         batches = self._buffered_inputs if self._step % period else []
-        state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "period": period, "batches": batches}
-        torch.save(state, self._rollouts_file(folder))
+        state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "period": period, "batches": batches or []}
+        torch.save(state, self._rollouts_file(output_dir))
         if self.use_adaptive_entropy and self.args.should_save:
-            # TRL writes this only after the checkpoint is marked whole, and the older ones are deleted.
+            # TRL writes this only after the checkpoint is marked complete, and the older ones are deleted.
             control = {"entropy_coef": self.entropy_coef, "last_world_entropy": self._last_world_entropy}
-            (folder / "entropy_ctrl_state.json").write_text(json.dumps(control), encoding="utf-8")
+            Path(output_dir, ENTROPY_STATE).write_text(json.dumps(control), encoding="utf-8")
+        if self.args.sync_ref_model and self.args.should_save:
+            torch.save(self.ref_model.state_dict(), Path(output_dir, REFERENCE_MODEL))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         self._buffered_inputs = None
-        if checkpoint and not self.args.ignore_data_skip and self._rollouts_file(checkpoint).exists():
-            state = torch.load(self._rollouts_file(checkpoint), map_location="cpu", weights_only=True)
-            if state["format_version"] != ROLLOUTS_VERSION:
-                raise InputError(f"{checkpoint} was saved by a newer trainer-ext. Upgrade to resume it.")
-            per_generation, batches = self.args.steps_per_generation, len(state["batches"])
-            if state["period"] == per_generation * self.num_iterations and batches in (0, per_generation):
-                self._step, self._buffered_inputs = state["step"], [
-                    {key: each.to(self.args.device) if isinstance(each, Tensor) else each for key, each in b.items()}
-                    for b in state["batches"]
-                ]  # fmt: skip
-        if checkpoint and self._buffered_inputs is None and any(Path(checkpoint).glob("rollouts_*.pt")):
+        if checkpoint and self.args.sync_ref_model:
+            self._load_reference_model(Path(checkpoint, REFERENCE_MODEL))
+        if checkpoint and self.args.ignore_data_skip:
+            self._step = 0
+        elif checkpoint:
+            self._load_rollouts(checkpoint)
+
+    def _load_reference_model(self, path: Path) -> None:
+        if path.exists():
+            self.ref_model.load_state_dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+        else:
+            say_once(f"{path.parent} does not hold the synced reference model, so that starts again from the base.")
+
+    def _load_rollouts(self, checkpoint: str) -> None:
+        path = self._rollouts_file(checkpoint)
+        state = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
+        if state and state["format_version"] != ROLLOUTS_VERSION:
+            raise InputError(f"{checkpoint} was saved by a newer trainer-ext. Upgrade to resume it.")
+        per_generation = self.args.steps_per_generation
+        fits = state.get("period") == per_generation * self.num_iterations
+        fits = fits and len(state["batches"]) in (0, per_generation)
+        if not all(self.ranks.gather(fits)):
             say_once(
-                "The batches or the number of processes differ from the checkpoint's, so the run starts with fresh"
-                " rollouts and will not repeat the earlier one's samples."
+                "The checkpoint has no rollouts for these batches and this number of processes, so the run starts with"
+                " fresh rollouts and may not repeat the earlier one's samples."
             )
+            return
+        self._step = state["step"]
+        self._buffered_inputs = [_on_device(batch, self.args.device) for batch in state["batches"]]
+
+
+def _on_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}

@@ -9,6 +9,7 @@ from ..backends.defaults import safe_defaults
 from ..backends.device import detect
 from ..backends.versions import versions
 from ..formats.tensor import format_of
+from .redacted_arguments import redacted_arguments
 
 
 def write_record(args: Any, model: Any) -> None:
@@ -21,7 +22,7 @@ def write_record(args: Any, model: Any) -> None:
         "weight_format": format,
         "backend": vars(choose_backend(device, format)),
         "env": {name: value for name, (value, _) in safe_defaults(device, format).items()},
-        "arguments": args.to_dict(),  # transformers hides tokens here.
+        "arguments": redacted_arguments(args).to_dict(),
     }
     Path(args.output_dir).mkdir(parents=True, exist_ok=True)
     Path(args.output_dir, "run.json").write_text(json.dumps(record, indent=1, default=str), encoding="utf-8")

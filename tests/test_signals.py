@@ -1,0 +1,111 @@
+"""Signal handling neither changes nor depends on what the user's code does."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+from support.runs import At, checkpoints, default_signals, grpo, one_layer, send, sft  # noqa: F401
+from tiny import even_share, exchanges
+
+from trainer_ext.training.signals import StopSignals
+
+pytestmark = [pytest.mark.usefixtures("default_signals"), pytest.mark.filterwarnings("ignore:.*fork")]
+
+
+def spin():
+    """Never returns to the interpreter, where a Python handler would run."""
+    sum(range(10**13))
+
+
+@pytest.mark.parametrize("delay", [0, 0.1])
+def test_a_forked_child_can_be_terminated(delay):
+    signals = StopSignals()
+    with signals.deferred(), signals.interruptible():
+        child = multiprocessing.get_context("fork").Process(target=spin)
+        child.start()
+        time.sleep(delay)
+        child.terminate()
+        child.join(20)
+        status = child.exitcode
+        child.kill()
+    assert status == -signal.SIGTERM
+
+
+def test_a_stop_that_a_reward_swallows_still_stops_before_its_step_is_applied(tmp_path):
+    def greedy(trainer_state, **columns):
+        if trainer_state.global_step == 1:
+            with suppress(BaseException):
+                signal.raise_signal(signal.SIGTERM)
+        return even_share(**columns)
+
+    with pytest.raises(SystemExit, match="143"):
+        grpo(tmp_path, reward=greedy).train()
+    assert checkpoints(tmp_path) == ["checkpoint-1"]
+
+
+def test_a_handler_that_is_reset_to_the_default_is_taken_back(tmp_path):
+    reset = At("on_step_begin", 0, lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+    with pytest.raises(KeyboardInterrupt):
+        sft(tmp_path, reset, send("on_optimizer_step", 1, signal.SIGINT)).train()
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
+
+
+def test_the_users_handlers_stay_in_charge_during_and_after_a_run(tmp_path):
+    received = []
+
+    def note(number, _):
+        received.append(number)
+
+    signal.signal(signal.SIGTERM, note)
+    install = At("on_step_begin", 0, lambda: signal.signal(signal.SIGHUP, note))
+    trainer = sft(tmp_path, install, send("on_optimizer_step", 1), send("on_step_begin", 2, signal.SIGHUP))
+    assert trainer.train().global_step == 3
+    assert received == [signal.SIGTERM, signal.SIGHUP]
+    assert signal.getsignal(signal.SIGTERM) is signal.getsignal(signal.SIGHUP) is note
+
+
+def test_a_users_handler_that_exits_waits_for_the_optimizer(tmp_path):
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
+    with pytest.raises(SystemExit, match="3"):
+        sft(tmp_path, send("on_optimizer_step", 1, signal.SIGUSR1)).train()
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
+
+
+def test_a_reward_can_use_an_alarm(tmp_path):
+    def time_out(*_):
+        raise TimeoutError
+
+    def limited(completions, **_):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            time.sleep(20)
+        except TimeoutError:
+            return [1.0] * len(completions)
+        return [0.0] * len(completions)
+
+    before = signal.signal(signal.SIGALRM, time_out)
+    try:
+        trainer = grpo(tmp_path, reward=limited, max_steps=2)
+        trainer.train()
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert [entry["reward"] for entry in trainer.state.log_history[:2]] == [1, 1]
+
+
+def test_a_signal_that_also_kills_the_loaders_workers_saves(tmp_path):
+    earlier = set(multiprocessing.active_children())
+
+    def stop_all():
+        [worker] = set(multiprocessing.active_children()) - earlier
+        os.kill(os.getpid(), signal.SIGTERM)
+        worker.kill()
+        worker.join()
+
+    options = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}
+    with pytest.raises(SystemExit, match="143"):
+        sft(tmp_path, At("on_optimizer_step", 1, stop_all), rows=exchanges(40), **options).train()
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
