@@ -2,12 +2,13 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support.published import PUBLISHED, without_quantization, write_published, write_shards
+from support.published import PUBLISHED, modelopt_nvfp4, without_quantization, write_published, write_shards
 from tiny import DEVICE, saved, tiny, token_lists
 
 from trainer_ext import load_model
@@ -82,6 +83,26 @@ def test_a_pickled_checkpoint_is_held_to_the_same_rule(tmp_path):
     os.truncate(tmp_path / "pytorch_model.bin", 5000)
     with pytest.raises(InputError, match="cannot be read"):
         load_model(tmp_path)
+
+
+def test_a_tied_head_needs_no_tensor_and_cannot_be_quantized(tmp_path):
+    write_published("Gemma-4-26B-A4B-NVFP4", tmp_path)
+    model = load_model(tmp_path)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+    change_tensors(tmp_path, add=modelopt_nvfp4("lm_head.weight", model.lm_head.weight.shape)[0])
+    with pytest.raises(InputError, match=r"lm_head\.weight is quantized and tied"):
+        load_model(tmp_path)
+
+
+def test_layers_that_share_their_keys_may_store_projections_of_their_own(tmp_path):
+    gemma = PUBLISHED["gemma-4-26B-A4B"]
+    text = gemma.config["text_config"] | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    write_published(replace(gemma, config=gemma.config | {"text_config": text}), tmp_path)
+    change_json(tmp_path / "config.json", text_config=text | {"num_kv_shared_layers": 2})
+    assert not hasattr(load_model(tmp_path).get_decoder().layers[3].self_attn, "k_proj")
 
 
 def test_scales_without_a_scheme_are_refused(tmp_path):

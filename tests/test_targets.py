@@ -96,6 +96,10 @@ def test_excluded_experts_get_no_adapter(options, experts, tmp_path):
     assert experts_of(found).keys() == experts and "1.mlp.shared_expert.up_proj.weight" in found
 
 
+def test_a_dense_model_keeps_the_names_that_it_was_given():
+    assert load_model(tiny("llama"), LoraConfig(target_modules=SEVEN)).peft_config["default"].target_modules == {*SEVEN}
+
+
 def test_a_regex_for_the_shared_expert_leaves_the_routed_ones_alone(tmp_path):
     found = load("qwen2_moe", tmp_path, target_modules=r".*shared_expert\.\w+_proj")
     assert found.keys() == {f"{layer}.mlp.shared_expert.{name}.weight" for layer in (0, 1) for name in MLP}

@@ -12,8 +12,8 @@ from .checkpoint import Checkpoint
 from .heads import classifier_head
 from .source import Source
 
-# Old checkpoints store these, and the model computes them.
-COMPUTED = r"(^|\.)(inv_freq|position_ids)$"
+# Old checkpoints store these, and the model computes them or holds no values in them.
+COMPUTED = r"(^|\.)(inv_freq|position_ids|causal_mask|masked_bias|attention\.bias|_extra_state)$"
 # Multi-token prediction, for speculative decoding, and the value head of a PPO run.
 OTHER_HEADS = r"(^|\.)(mtp\w*|v_head)\."
 TOWERS = r"(^|\.)\w*(vision|visual|audio|projector)\w*\."
@@ -67,7 +67,10 @@ def _refuse_unaccounted(
         key, stored, wanted = misshapen[min(misshapen)]
         problems.append(f"{key} has the shape {list(stored)}, and the model's config asks for {list(wanted)}")
     if problems:
-        raise InputError(printable(f"{source.name} does not fit {type(model).__name__}: {'; '.join(problems)}."))
+        message = f"{source.name} does not fit {type(model).__name__}: {'; '.join(problems)}."
+        if unknown and len(problems) == 1 and not source.quantisation:
+            message += " If the model is whole without them, load it with transformers and pass the object."
+        raise InputError(printable(message))
     if unused:
         say_once(printable(f"{type(model).__name__} does not use {_some(unused)}, of {source.name}."), logging.INFO)
     if new_head:

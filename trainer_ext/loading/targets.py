@@ -15,6 +15,8 @@ from .heads import classifier_task
 from .target_search import Stack, Targets, endings, expert_stacks, find_targets
 
 NOT_ON_EXPERTS = ("use_dora", "lora_bias", "fan_in_fan_out", "velora_config", "kasa_config", "alora_invocation_tokens")
+# As targets on their own, these can reach the experts and the router of every layer.
+AMBIGUOUS = frozenset({*PROJECTIONS, "gate_up_proj", "gate", "weight"})
 MAX_LORA_RANK = 4096  # Beyond a layer's width a rank adds nothing, and at this one most adapters outweigh their base.
 
 
@@ -73,7 +75,8 @@ def resolve_targets(config: PeftConfig, model: PreTrainedModel, quantised: bool 
 def _write_targets(config: LoraConfig, model: PreTrainedModel, targets: Targets, stacks: list[Stack]) -> None:
     """Make `config` name exactly `targets`, with no filter left for PEFT to apply."""
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    config.target_modules = _shortest_endings(targets.modules, [name for name, _ in model.named_modules()])
+    modules = [name for name, _ in model.named_modules()]
+    config.target_modules = _shortest_endings(targets.modules, modules, AMBIGUOUS if expert_stacks(model) else ())
     config.target_parameters = sorted(_shortest_endings(targets.parameters, parameters)) or None
     config.rank_pattern = _with_experts(config.rank_pattern or {}, config.r, targets, stacks, parameters)
     config.alpha_pattern = _with_experts(config.alpha_pattern or {}, config.lora_alpha, targets, stacks, parameters)
@@ -82,14 +85,12 @@ def _write_targets(config: LoraConfig, model: PreTrainedModel, targets: Targets,
     config.exclude_modules = None
 
 
-def _shortest_endings(chosen: Collection[str], names: Collection[str]) -> set[str]:
-    """Return the shortest targets that match `chosen`, and no others among `names`."""
+def _shortest_endings(chosen: Collection[str], names: Collection[str], avoid: Collection[str] = AMBIGUOUS) -> set[str]:
+    """Return the shortest targets, apart from `avoid`, that match `chosen` and no others among `names`."""
     in_all = Counter(ending for name in names for ending in endings(name))
     in_chosen = Counter(ending for name in chosen for ending in endings(name))
-    # PEFT would send these to the experts and the router as well, in every layer.
-    ambiguous = {*PROJECTIONS, "gate_up_proj", "gate", "weight"}
     return {
-        next((end for end in endings(name) if end not in ambiguous and in_chosen[end] == in_all[end]), name)
+        next((end for end in endings(name) if end not in avoid and in_chosen[end] == in_all[end]), name)
         for name in chosen
     }
 
