@@ -223,6 +223,17 @@ def test_a_row_with_nothing_to_learn_is_left_out_and_counted(tmp_path, caplog):
     assert "1 of 2 train rows have no token left to learn from. The first is row 2." in caplog.text
 
 
+def test_several_processes_prepare_the_same_rows_and_other_columns_are_kept(tmp_path):
+    rows = [{"messages": [user("x" * number), calling({"share": 0.3})], "id": number} for number in range(1, 7)]
+    dataset = from_files([write(tmp_path / "a.jsonl", jsonl(rows))], Columns({}, sft_forms("text"), text_field="text"))
+    alone = trainer_for(tmp_path, dataset).train_dataset
+    assert list(alone.select_columns(["messages", "id"])) == rows
+    packs = prepared(tmp_path, dataset.shuffle(seed=0), packing=True, dataset_num_proc=2)
+    assert sorted(token for pack, _ in packs for token in pack) == sorted(
+        token for ids in alone["input_ids"] for token in ids
+    )
+
+
 def test_a_second_launch_tokenizes_again_only_if_the_file_or_the_template_changed(tmp_path, monkeypatch):
     calls = []
     tokenize = RowTokenizer.__call__

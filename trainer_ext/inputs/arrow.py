@@ -5,7 +5,7 @@ import json
 import pickle
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import chain
@@ -24,13 +24,14 @@ from ..messages import InputError
 from .files import Rows, WrittenFloat
 
 AnyDataset = TypeVar("AnyDataset", Dataset, IterableDataset)
+RowFunction = Callable[[dict[str, Any], int], dict[str, Any]]
 
 # Every row takes room for every column, so rows that each bring a new one would cost quadratic time and disk.
 MAX_COLUMNS = 1000
 
 _BATCH_BYTES = 4 * 1024 * 1024
 _BATCH_ROWS = 1000
-# `datasets` holds this many mapped rows as Python objects. Its default of 1,000 is 8 GB at 128,000 tokens each.
+# This many rows are held as Python objects at once. The usual 1,000 would take gigabytes at 128,000 tokens each.
 _MAP_BATCH_ROWS = 100
 _ARROW_TYPES: dict[object, pyarrow.DataType] = {
     str: pyarrow.string(),
@@ -100,43 +101,47 @@ def code_version(folder: Path = Path(__file__).parent) -> str:
 
 def with_columns(
     dataset: AnyDataset,
-    function: Callable[[dict[str, Any], int], dict[str, Any]],
-    features: Features,
+    function: RowFunction,
+    read: Collection[str | None],
+    written: Features,
     description: str,
     num_proc: int | None = None,
 ) -> AnyDataset:
-    """Add or replace the columns in `features` by `function(row, index)`. The others are not copied.
+    """Add or replace the columns `written` by `function(row, index)`. Only those in `read` are decoded for it.
 
     One process computes them, and they are cached if `dataset` is on disk. A stream computes them as it is read.
     """
+    dataset = with_exact_json(dataset)
     if isinstance(dataset, IterableDataset):
         return dataset.map(function, with_indices=True)
+    inputs = Features({name: feature for name, feature in dataset.features.items() if name in read})
     with global_then_local_main_first():
-        new = dataset.map(
-            _encode_columns,
-            fn_kwargs={"function": function, "features": features, "version": code_version()},
+        # In Arrow's format, the other columns pass through without being decoded and encoded again.
+        mapped = dataset.with_format("arrow").map(
+            _map_table,
+            fn_kwargs={"function": function, "read": inputs, "written": written, "version": code_version()},
             with_indices=True,
-            features=features,
-            remove_columns=dataset.column_names,
-            writer_batch_size=_MAP_BATCH_ROWS,
+            batched=True,
+            batch_size=_MAP_BATCH_ROWS,
+            features=Features({**dataset.features, **written}),
             num_proc=num_proc,
             desc=description,
         )
-        kept = [name for name in dataset.column_names if name not in features]
-        if kept:
-            new = datasets.concatenate_datasets([dataset.select_columns(kept), new], axis=1)
-    return with_exact_json(new)
+    return with_exact_json(mapped)
 
 
-def _encode_columns(
-    row: dict[str, Any], index: int, function: Callable[..., dict[str, Any]], features: Features, version: str
-) -> dict[str, Any]:
+def _map_table(
+    table: pyarrow.Table, indices: list[int], function: RowFunction, read: Features, written: Features, version: str
+) -> pyarrow.Table:
     """`version` only enters the fingerprint, which takes a function by its name and not by its code."""
-    new = function(row, index)
-    return {
-        name: to_json(new[name], f"Row {index + 1}: `{name}`") if isinstance(feature, Json) else new[name]
-        for name, feature in features.items()
-    }
+    columns: dict[str, list[Any]] = {name: [] for name in written}
+    for index, row in zip(indices, table.select(list(read)).to_pylist(), strict=True):
+        new = function(read.decode_example(row), index)
+        for name, feature in written.items():
+            value = to_json(new[name], f"Row {index + 1}: `{name}`") if isinstance(feature, Json) else new[name]
+            columns[name].append(value)
+    arrays = {name: pyarrow.array(columns[name], written.arrow_schema.field(name).type) for name in written}
+    return pyarrow.table({name: table[name] for name in table.column_names} | arrays)
 
 
 def cached_dataset(key: str, write: Callable[[Path], None], name: str) -> Dataset:

@@ -89,7 +89,7 @@ def convert_dataset(dataset: AnyDataset, columns: Columns, name: str, num_proc: 
     first = next(iter(plain), None)
     if first is None:
         raise InputError(f"{name} is empty.")
-    converter = columns.resolve(_read_row(first, features, set(first)), f"{name}, row 1")
+    converter = columns.resolve(_without_nulls(first, features), f"{name}, row 1")
     if "input_ids" in converter.sources or any(holds_media(features.get(each)) for each in converter.sources.values()):
         return dataset
     written = Features({name: Json() for name in converter.template_columns if name in first})
@@ -99,7 +99,7 @@ def convert_dataset(dataset: AnyDataset, columns: Columns, name: str, num_proc: 
         else:
             written[target] = features[source] if isinstance(features.get(source), Value) else Json()
     function = partial(_convert_row, converter=converter, features=features, name=name)
-    converted = with_columns(plain, function, written, "Checking rows", num_proc)
+    converted = with_columns(plain, function, converter.columns_read, written, "Checking rows", num_proc)
     dropped = [column for column in converter.columns_dropped if column in first]
     return mark_converted(converted.remove_columns(dropped) if dropped else converted)
 
@@ -136,12 +136,11 @@ def mark_converted(dataset: AnyDataset) -> AnyDataset:
     return dataset
 
 
-def _read_row(row: dict[str, Any], features: dict[str, Any], names: set[Any]) -> dict[str, Any]:
-    """Decode only the columns in `names`: another may hold images."""
-    return {name: without_added_nulls(row[name], features.get(name)) for name in row if name in names}
+def _without_nulls(row: dict[str, Any], features: dict[str, Any]) -> dict[str, Any]:
+    return {name: without_added_nulls(value, features.get(name)) for name, value in row.items()}
 
 
 def _convert_row(
     row: dict[str, Any], index: int, converter: RowConverter, features: dict[str, Any], name: str
 ) -> dict[str, Any]:
-    return converter.convert(_read_row(row, features, converter.columns_read), f"{name}, row {index + 1}")
+    return converter.convert(_without_nulls(row, features), f"{name}, row {index + 1}")

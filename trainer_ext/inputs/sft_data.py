@@ -13,9 +13,10 @@ from trl.data_utils import common_prefix_length, get_dataset_column_names
 from trl.trainer.utils import global_then_local_main_first
 
 from ..messages import InputError, logger, say_once
-from .arrow import AnyDataset, with_columns, with_exact_json
+from .arrow import AnyDataset, with_columns
 from .chat_template import ChatTemplate
 from .chats import Message
+from .columns import CHAT_COLUMNS, TEMPLATE_COLUMNS
 
 IGNORE_INDEX = -100
 # TRL's default `max_length`, and so the size of the packs that its users are used to.
@@ -90,13 +91,9 @@ class RowTokenizer:
         text, spans = self.template.context_only_spans(messages, **kwargs)
         encode = partial(self.template.tokenizer, add_special_tokens=False)
         if not self.template.tokenizer.is_fast:  # It has no offsets.
-            return [
-                (
-                    common_prefix_length(encode(text[:start])["input_ids"], input_ids),
-                    len(encode(text[:end])["input_ids"]),
-                )
-                for start, end in spans
-            ]
+            firsts = [common_prefix_length(encode(text[:start])["input_ids"], input_ids) for start, _ in spans]
+            lasts = [min(len(encode(text[:end])["input_ids"]), len(input_ids)) for _, end in spans]
+            return list(zip(firsts, lasts, strict=True))
         starts, ends = zip(*encode(text, return_offsets_mapping=True)["offset_mapping"], strict=True)
         # A processor may put a BOS token before the template's text.
         added = len(input_ids) - len(starts)
@@ -110,7 +107,8 @@ def _is_chat(row: dict[str, Any]) -> bool:
 def tokenize_dataset(dataset: AnyDataset, tokenize: RowTokenizer, num_proc: int | None) -> AnyDataset:
     """Add `input_ids` and `labels` to converted rows, in one pass that is cached."""
     features = Features({"input_ids": List(Value("int32")), "labels": List(Value("int32"))})
-    return with_columns(with_exact_json(dataset), tokenize, features, f"Tokenizing {tokenize.name} dataset", num_proc)
+    read = {*CHAT_COLUMNS, *TEMPLATE_COLUMNS, tokenize.text_field, "labels"}
+    return with_columns(dataset, tokenize, read, features, f"Tokenizing {tokenize.name} dataset", num_proc)
 
 
 @dataclass(frozen=True)
@@ -142,11 +140,10 @@ def fit_lengths(
     """Check tokenized rows. Return them with the config and the `packing` by which TRL is to finish them."""
     splits_rows = packing and args.packing_strategy != "bfd"
     if splits_rows or "seq_lengths" in get_dataset_column_names(dataset):
-        context = None  # No position is as far from its sequence's start as the row is long.
+        context = None  # Such a row reaches the model as several sequences.
     keep_end = args.truncation_mode == "keep_end" and not packing
-    dataset, longest = _check_lengths(
-        dataset, LengthRule(name, None if splits_rows else args.max_length, context, keep_end)
-    )
+    rule = LengthRule(name, None if splits_rows else args.max_length, context, keep_end)
+    dataset, longest = _check_lengths(dataset, rule)
     if not packing or args.max_length is not None:
         return dataset, args, packing
     if longest is None and not splits_rows:

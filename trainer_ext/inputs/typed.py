@@ -107,10 +107,15 @@ def _validate(setting: Given, options: dict[Any, Any], place: str) -> Any:
             return TypeAdapter(_NUMBERS.get(kind, options[kind]) | None, config=_CONFIG).validate_python(candidate)
         except ValidationError as error:
             if kind in (list, dict) and isinstance(value, kind):
-                first = error.errors()[0]
-                path = "".join(
-                    f", item {part + 1}" if isinstance(part, int) else f", `{part}`" for part in first["loc"]
-                )
-                raise InputError(f"{place}{path}: {first['msg']}.") from None
-    found = "empty" if value is None else f"{value!r:.80}" if isinstance(value, str) else _TYPE_NAMES[type(value)]
+                raise InputError(f"{place}{_first_problem(error)}.") from None
+    found = _TYPE_NAMES.get(type(value), "empty")
+    if isinstance(value, str):
+        found = f"{value!r:.80}"
     raise InputError(f"{place} must be {' or '.join(_TYPE_NAMES[kind] for kind in kinds)}, not {found}.")
+
+
+def _first_problem(error: ValidationError) -> str:
+    """Say where in a list or mapping the first error is, and what it is. The value is left out: it may be a secret."""
+    problem = error.errors()[0]
+    steps = [f", item {step + 1}" if isinstance(step, int) else f", `{step}`" for step in problem["loc"]]
+    return f"{''.join(steps)}: {problem['msg']}"
