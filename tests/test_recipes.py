@@ -126,6 +126,7 @@ BAD = [
     ("--reward_funcs nowhere.reward", "nowhere.reward cannot be imported"),
     ("--reward_funcs final_number_reward", "no column `answer`"),
     ("--model_name_or_path ./missing", "./missing does not exist"),
+    ("--output_dir rows.jsonl/out", "`output_dir`"),
     ("--config missing.yaml", "There is no file missing.yaml"),
     ("--num_generations 3", "divisible by"),
 ]
@@ -256,12 +257,12 @@ def test_a_path_in_advice_is_quoted_for_the_shell(capsys):
     assert shlex.split(capsys.readouterr().err.partition("--config")[2]) == ["my recipe $(date).yaml"]
 
 
-@pytest.mark.parametrize("source", ["exit()", "def reward(**columns): exit()"])
-def test_a_reward_that_exits_does_not_end_the_run_as_a_success(folder, source, monkeypatch):
+def test_code_that_exits_does_not_end_the_run_as_a_success(folder, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    name = f"exits_{len(source)}"
-    (folder / f"{name}.py").write_text(f"from sys import exit\n{source}")
-    assert run(folder, RECIPE, "--reward_funcs", f"{name}.reward") == 2
+    (folder / "exits.py").write_text("raise SystemExit")
+    assert run(folder, RECIPE, "--reward_funcs", "exits.reward") == 2
+    monkeypatch.setattr("trainer_ext.grpo.GRPOTrainer.training_step", lambda *_: sys.exit())
+    assert run(folder, RECIPE) == 2
 
 
 def test_the_final_number_reward_knows_that_the_template_opened_the_reasoning(folder, monkeypatch):

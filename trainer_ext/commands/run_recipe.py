@@ -11,6 +11,7 @@ from ..inputs.resolved import SaveResolvedRecipe
 from ..inputs.rewards import FinalNumberReward, load_function, load_reward
 from ..messages import InputError, logger
 from ..sft import SFTTrainer
+from ..training.output_dir import check_writable
 
 TRAINERS = {"grpo": GRPOTrainer, "sft": SFTTrainer}
 
@@ -19,14 +20,18 @@ def run_recipe(method: str, recipe: Recipe) -> None:
     """Train by `method`, save the result to the recipe's `output_dir`, and push it if the recipe asks."""
     args = recipe.args
     trainer = _build_trainer(method, recipe)
-    try:
-        trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
-    except SystemExit as stop:
-        if stop.code:
-            raise
-        raise InputError("A reward or a tool called exit(), so the run did not finish.") from stop
-    trainer.save_state()
-    trainer.save_model(args.output_dir)
+    # A stop signal must not fall between the last step and the save.
+    with trainer.stop_signals.deferred():
+        try:
+            trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+        except SystemExit as stop:
+            if stop.code:
+                raise
+            raise InputError(
+                "Code that the recipe names, such as a tool, called exit(), so the run did not finish."
+            ) from stop
+        trainer.save_state()
+        trainer.save_model(args.output_dir)
     if args.should_save:
         logger.info("Saved to %s.", args.output_dir)
     if args.push_to_hub:
@@ -43,6 +48,8 @@ def _build_trainer(method: str, recipe: Recipe) -> GRPOTrainer | SFTTrainer:
             f"The recipe asks for {script.num_processes} processes, and the launch gave {args.world_size}. Start it"
             f" with `accelerate launch --multi_gpu --num_processes {script.num_processes} -m trainer_ext`."
         )
+    if args.should_save:
+        check_writable(args.output_dir)
     functions = _rewards_and_tools(recipe) if method == "grpo" else {}
     train_dataset, eval_dataset = load_datasets(recipe, method)
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
