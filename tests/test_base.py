@@ -1,6 +1,7 @@
 """What `load_base` makes of a model: classifiers, device maps, trained modules and a model that is used again."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -88,7 +89,7 @@ class Planned(Exception):
 @pytest.mark.parametrize("stored", [True, False], ids=["stored quantized", "quantized on load"])
 def test_an_automatic_device_map_goes_by_the_quantized_sizes(stored, tmp_path, monkeypatch):
     published = PUBLISHED["Qwen3-30B-A3B-FP8"] if stored else without_quantization(PUBLISHED["Qwen3-30B-A3B-FP8"])
-    write_published(type(published)(published.config | {"num_hidden_layers": 8}, writers=published.writers), tmp_path)
+    write_published(replace(published, config=published.config | {"num_hidden_layers": 8}), tmp_path)
     layer_bytes = 4 * 3 * 64 * 160 + 2 * (64 + 32) * 160
 
     def stop(*_, device_map, **__):

@@ -9,7 +9,7 @@ import copy
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -110,6 +110,7 @@ class Published:
     extra: dict[str, str] = field(default_factory=dict)
     hf_quant_config: dict | None = None
     kv_cache_scales: bool = False
+    generation_config: dict | None = None
 
 
 def _remote_code(module, name):
@@ -538,7 +539,10 @@ PUBLISHED = {
         _GLM_5, writers={rf"(?<!weights){_PROJECTIONS}": block_fp8}, extra={"model.layers.1.": "model.layers.2."}
     ),
     "MiniMax-M2.5": Published(
-        _MINIMAX, renames={**_W123, r"\.mlp\.": ".block_sparse_moe."}, writers={_PROJECTIONS: block_fp8}
+        _MINIMAX,
+        renames={**_W123, r"\.mlp\.": ".block_sparse_moe."},
+        writers={_PROJECTIONS: block_fp8},
+        generation_config={"do_sample": True, "eos_token_id": 1},
     ),
     "gemma-4-26B-A4B": Published(_GEMMA_4, "stacked"),
     "Gemma-4-26B-A4B-NVFP4": Published(
@@ -569,7 +573,7 @@ def without_quantization(published):
     config = copy.deepcopy(published.config)
     for part in (config, config.get("text_config", {})):
         part.pop("quantization_config", None)
-    return Published(config, published.experts, published.renames, extra=published.extra)
+    return replace(published, config=config, writers={}, hf_quant_config=None, kv_cache_scales=False)
 
 
 def write_published(published, folder):
@@ -602,6 +606,8 @@ def write_published(published, folder):
     (folder / "config.json").write_text(json.dumps(published.config))
     if published.hf_quant_config:
         (folder / "hf_quant_config.json").write_text(json.dumps(published.hf_quant_config))
+    if published.generation_config:
+        (folder / "generation_config.json").write_text(json.dumps(published.generation_config))
     _tokenizer(model.config.model_type).save_pretrained(folder)
     return model.to(DEVICE)
 
