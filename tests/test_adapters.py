@@ -1,16 +1,20 @@
 """LoRA targets, PEFT's options, and saved adapters."""
 
 import copy
+import itertools
 import json
+import re
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 from test_families import check_logits_and_gradients
 from tiny import DEVICE, adapter_weights, lora, pair, saved, stock_greedy, tiny, token_lists
 
 from trainer_ext import generate, load_model
+from trainer_ext.loading.patterns import Patterns
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 IDS = torch.tensor(token_lists(11, 11), device=DEVICE)
@@ -133,6 +137,67 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
     (tmp_path / "adapter_model.safetensors").write_bytes(b"cut")
     with pytest.raises(ValueError, match="cannot be read"):
         load_model(tiny(), adapter=tmp_path)
+
+
+def edit_config(folder, **changes):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
+def test_an_older_adapter_whose_mlp_names_never_reached_the_experts(tmp_path, family):
+    dense = [name for name, _ in tiny(family).named_modules() if name.endswith(tuple(SEVEN))]
+    stock = get_peft_model(tiny(family), lora(target_modules=set(dense), target_parameters=None))
+    stock.save_pretrained(tmp_path)
+    assert not any(".experts." in key for key in load_file(tmp_path / "adapter_model.safetensors"))
+    edit_config(tmp_path, target_modules=SEVEN, target_parameters=None, peft_version="0.18.1")
+    again = load_model(tiny(family), adapter=tmp_path)
+    assert_same_logits(again, stock)
+    again.save_pretrained(tmp_path / "again")
+    assert_same_logits(load_model(tiny(family), adapter=tmp_path / "again"), stock)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"r": 10**6}, "from 1 to 4096"),
+        ({"r": 4096}, "the rank 4096, and its tensors have 2"),
+        ({"rank_pattern": {"down_proj": 4096}}, "down_proj the rank 4096"),
+        ({"alpha_pattern": {"x(": 1}}, "not valid"),
+    ],
+)
+def test_a_rank_that_the_tensors_lack_is_refused_before_it_is_allocated(tmp_path, monkeypatch, changes, message):
+    load_model(tiny(), lora()).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    monkeypatch.setattr("trainer_ext.loading.adapters.get_peft_model", None)
+    with pytest.raises(ValueError, match=message):
+        load_model(tiny(), adapter=tmp_path)
+
+
+def test_patterns_that_name_each_expert_are_not_tried_one_by_one(tmp_path, monkeypatch):
+    count, tensors, ranks, alphas = 64, {}, {}, {}
+    expected = tiny(num_experts=count, num_hidden_layers=1)
+    for expert in range(count):
+        name, rank = f"model.layers.0.mlp.experts.{expert}.down_proj", 1 + expert % 3
+        a, b = 0.3 * torch.randn(rank, 48), 0.3 * torch.randn(64, rank)
+        tensors |= {f"base_model.model.{name}.lora_A.weight": a, f"base_model.model.{name}.lora_B.weight": b}
+        ranks[name], alphas[f"^{re.escape(name)}"] = rank, expert % 5
+        expected.model.layers[0].mlp.experts.down_proj.data[expert] += (b @ a * (expert % 5) / rank).to(DEVICE)
+    LoraConfig(target_modules=["down_proj"], rank_pattern=ranks, alpha_pattern=alphas).save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    base, patterns, compile_pattern = tiny(num_experts=count, num_hidden_layers=1), [], re._compile
+    monkeypatch.setattr(re, "_compile", lambda *given: patterns.append(str(given[0])) or compile_pattern(*given))
+    assert_same_logits(load_model(base, adapter=tmp_path), expected)
+    assert not any(re.search(r"experts\\?\.\d", pattern) for pattern in list(patterns))
+
+
+def test_patterns_are_read_as_peft_reads_them():
+    names = ["q_proj", "model.q_proj", "model.layers.1.q_proj", "model.layers.11.q_proj", "model.layers.1.kq_proj"]
+    keys = ["q_proj", "^q_proj", r".*\.q_proj", "1.q_proj", r"^model\.q_proj$", r"layers\.\d\..*", "k?q_proj", "proj"]
+    for pair_of_keys in itertools.permutations(keys, 2):
+        values = {key: index for index, key in enumerate(pair_of_keys)}
+        wanted = [values.get(get_pattern_key(values, name), 9) for name in names]
+        assert [Patterns(values, 9).value(name) for name in names] == wanted
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

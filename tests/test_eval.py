@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from tiny import DEVICE, pair, saved, stock_greedy, tiny, token_lists, tokenizer, words
+from tiny import DEVICE, forward_logprobs, lora, pair, saved, stock_greedy, tiny, token_lists, tokenizer, words
 
+from trainer_ext import load_model
 from trainer_ext.cli import main
 from trainer_ext.evaluation.gate import GATES, gate_files, read_gate
 
@@ -221,3 +222,17 @@ def test_no_file_is_overwritten(tmp_path, monkeypatch, capsys):
         gate({("pick", "acc,none"): expected}, "--config", "gate.yaml")
     passed = {path.name: json.loads(path.read_text())["passed"] for path in tmp_path.glob("eval_results*")}
     assert passed == {"eval_results.1.json": True, "eval_results.json": False}
+
+
+@pytest.mark.parametrize("options", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}])
+def test_an_adapter_on_a_tied_head_is_scored(tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    saved("model", tiny(num_hidden_layers=1, tie_word_embeddings=True))
+    model = load_model("model", lora(**options))
+    for weight in model.get_output_embeddings().parameters():
+        if weight.requires_grad:
+            weight.data *= 2
+    model.save_pretrained("adapter")
+    one_row("guess", {"question": "w5 w6", "answer": "w11"})
+    expected = forward_logprobs(model.eval(), [5, 6], [11]).neg().exp().item()
+    assert measured(("guess", "perplexity,none"), model_name="adapter") == pytest.approx(expected, rel=2e-3)

@@ -25,7 +25,7 @@ def run(options: Namespace) -> int:
     with whole_launch() as peers:
         all_tasks = [load_tasks(gate) for gate in gates]
         for path, gate, tasks in zip(paths, gates, all_tasks, strict=True):
-            results = measure(gate, tasks, options.adapter, getattr(options, "trust_remote_code", False), peers)
+            results = measure(gate, tasks, options.adapter, options.trust_remote_code, peers)
             # The next gate's model needs this one's memory.
             gc.collect()
             if peers.rank > 0:

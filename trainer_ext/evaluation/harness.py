@@ -12,11 +12,13 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from peft import PeftModel
+from peft.tuners.lora.layer import LoraLayer
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..layers.experts import peers_of
 from ..loading.origin import unwrap_adapter
+from ..loading.precision import cast_input_to_weight
 from ..messages import InputError, logger
 from ..rollout.engine import roll_out
 from ..rollout.generation import checked_prompts, context_of, read_sampling, set_options, vocabulary_size
@@ -48,19 +50,26 @@ class EngineLM(HFLM):
         kv_cache_dtype: str,
     ) -> None:
         max_length = min(max_model_len or sys.maxsize, context_of(model) or sys.maxsize)
-        super().__init__(unwrap_adapter(model), backend="causal", tokenizer=tokenizer, max_length=max_length)
+        base = unwrap_adapter(model)
+        # The harness would tie the head to the embedding again, and so undo a head that was trained apart from it.
+        base.tie_weights = lambda: None
+        try:
+            super().__init__(base, backend="causal", tokenizer=tokenizer, max_length=max_length)
+        finally:
+            del base.tie_weights
         self.policy = model.eval()
+        _merge_head_adapter(model)
         self.truncates = max_model_len is not None
         self.kv_cache_dtype = kv_cache_dtype
         self.packs = can_pack(model)
         self.peers = peers_of(model)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        by_options = defaultdict(dict)  # type: ignore[var-annotated]
+        by_options: dict[str, dict[int, str]] = defaultdict(dict)
         for index, request in enumerate(requests):
             prompt, options = request.args
             by_options[repr(options)][index] = prompt
-        texts = {}
+        texts: dict[int, str] = {}
         for prompts in by_options.values():
             texts |= self._generate(prompts, requests[min(prompts)].args[1], progress=not disable_tqdm)
         return [texts[index] for index in range(len(requests))]
@@ -124,7 +133,7 @@ class EngineLM(HFLM):
         # Each rank has to run as many batches as the others.
         batches += [[0]] * (-len(batches) % self.peers.size)
         own = batches[self.peers.rank :: self.peers.size]
-        results = []
+        results: list[tuple[int, tuple[float, bool]]] = []
         for batch in tqdm(own, "Log-likelihoods", disable=disable_tqdm or self.peers.rank > 0, leave=False):
             results += zip(batch, self._score([continuations[index] for index in batch]), strict=True)
         return [result for _, result in sorted(dict(self.peers.pooled(results)).items())]
@@ -139,6 +148,17 @@ class EngineLM(HFLM):
         ids = ids.to(self.device)
         scored = score(self.policy, ids.clamp(min=0), (ids >= 0).long(), right, pack=self.packs, greedy=True)
         return list(zip(scored.logprobs.sum(1).tolist(), scored.greedy or (), strict=True))
+
+
+def _merge_head_adapter(model: PreTrainedModel | PeftModel) -> None:
+    """Merge a LoRA on the head into an fp32 copy of its weight, since log-probs are computed from that alone."""
+    head = model.get_output_embeddings()
+    if isinstance(head, LoraLayer):
+        linear = head.get_base_layer()
+        for name, weight in list(linear.named_parameters()):
+            setattr(linear, name, torch.nn.Parameter(weight.to(torch.float32, copy=True), requires_grad=False))
+        linear.register_forward_pre_hook(cast_input_to_weight)
+        head.merge()
 
 
 def _batches(continuations: list[Continuation]) -> Iterator[list[int]]:

@@ -42,15 +42,15 @@ def measure(gate: Gate, tasks: Tasks, adapter: str | None, trust_remote_code: bo
 
 def _tokenizer(request: LoadRequest) -> PreTrainedTokenizerBase:
     """Load the tokenizer that the adapter was trained with, or else that of the base."""
-    source = read_source(str(request.base), **request.options)
-    name = source.name
-    options = {key: source.options[key] for key in HUB_OPTIONS if key in source.options}
     if request.adapter and request.adapter.has_tokenizer:
         name = str(request.adapter.folder)
         options = {}
+    else:
+        source = read_source(str(request.base), **request.options)
+        name = source.name
+        # Reading the config again may need the checkpoint's own code, where the model does not.
+        options = {key: source.options[key] for key in HUB_OPTIONS if key in source.options} | {"config": source.config}
     try:
-        return AutoTokenizer.from_pretrained(
-            name, config=source.config, trust_remote_code=request.options["trust_remote_code"], **options
-        )
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=request.options["trust_remote_code"], **options)
     except (OSError, ValueError) as error:
         raise InputError(f"The tokenizer of {name} cannot be read: {error}") from error

@@ -1,170 +1,292 @@
-"""A full checkpoint with the adapter added, in the base's own tensor names, holding one shard at a time."""
+"""A full checkpoint of the model as it was trained, in the base's own tensor names, holding one shard at a time."""
 
 import json
-import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError
+from peft.tuners.lora.layer import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..kernels.codes import decode
+from ..kernels.codes import decode, encode
 from ..layers.lora import ParamWrapper
+from ..loading.accounting import check_checkpoint
 from ..loading.adapters import SavedAdapter
-from ..loading.checkpoint import CODE_TYPES, COMPANION, PACKED, Checkpoint
+from ..loading.base_record import checksum
+from ..loading.checkpoint import CODE_TYPES, FLOAT_TYPES, PACKED
 from ..loading.checkpoint import Source as Stored
-from ..loading.quantise import Slot
+from ..loading.quantise import Slot, slots_to_round
+from ..loading.request import LoadRequest
 from ..loading.source import Source
 from ..messages import InputError, logger
-from .adapted import attach_for_export, lora_layers, replaced_weights
+from .adapted import attach_for_export, lora_layers, saved_weights, token_layers
+from .model_folder import copy_base_files, write_config, write_tokenizer_and_generation_config
+from .rounding import RoundingNoise, round_stochastically, seeded_generator
 
-SHARD_BYTES = 2 * 2**30
+MAX_SHARD_BYTES = 2 * 2**30  # One shard is in memory at a time.
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*")
-TOKENIZER = re.compile(r"tokeniz|chat_template|vocab|merges|special_tokens|added_tokens|processor")
 
 
-def write_merged(source: Source, saved: SavedAdapter, folder: Path) -> None:
-    base, model = _base_folder(source), source.skeleton()
-    try:
-        files = (
-            json.loads((base / INDEX).read_bytes())["weight_map"].values()
-            if (base / INDEX).exists()
-            else ["model.safetensors"]
-        )
-        checkpoint = Checkpoint([str(base / name) for name in sorted(set(files))])
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"The safetensors weights of {source.name} cannot be read: {error}") from error
-    merge = _Merge(source, checkpoint, model, saved)
+def write_merged(request: LoadRequest, source: Source, saved: SavedAdapter, folder: Path, fp32: bool) -> str:
+    """Write the base with the adapter added. Returns a sentence on the rounding noise."""
+    merge = _Merge(request, source, fp32)
+    merge.add_adapter(saved)
+    if merge.quantized:
+        logger.warning("The quantized base is merged into %s: quantizing again can erase the adapter.", merge.dtype)
+    _write_folder(merge, source, saved, folder)
+    return merge.noise.describe(merge.dtype)
+
+
+def write_rounded_base(request: LoadRequest, source: Source, saved: SavedAdapter, folder: Path) -> None:
+    """Write the base alone, with the values that `weight_format` rounded it to."""
+    _write_folder(_Merge(request, source, fp32=False), source, saved, folder)
+
+
+def is_rounded_on_load(request: LoadRequest, source: Source) -> bool:
+    """Return whether the model in memory has other values than its checkpoint."""
+    return source.scheme is None and request.weight_format not in ("auto", "bf16")
+
+
+def _write_folder(merge: "_Merge", source: Source, saved: SavedAdapter, folder: Path) -> None:
     _write_shards(merge.tensors(), folder)
-
-    # The adapter's folder has the tokenizer that it was trained with.
-    trained = [path for path in Path(saved.name).glob("*") if path.is_file() and TOKENIZER.search(path.name)]
-    for path in [*(path for pattern in SMALL_FILES for path in base.glob(pattern)), *trained]:
-        if not path.name.endswith((".index.json", "quant_config.json")):
-            shutil.copyfile(path, folder / path.name)
-    config = json.loads((base / "config.json").read_bytes())
-    for part in (config, config.get("text_config") or {}):
-        part.pop("quantization_config", None)
-        if merge.untied:
-            part["tie_word_embeddings"] = False
-    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
-
-
-def _base_folder(source: Source) -> Path:
-    if Path(source.name).is_dir():
-        return Path(source.name)
-    wanted = [*SMALL_FILES, "model*.safetensors"]
-    return Path(
-        snapshot_download(
-            source.name, revision=source.options.get("revision"), allow_patterns=wanted, ignore_patterns="*/*"
-        )
-    )
+    copy_base_files(source, folder)
+    write_config(source, saved, merge.model, merge.dtype, merge.untied, folder)
+    write_tokenizer_and_generation_config(source, saved, folder)
 
 
 class _Merge:
-    def __init__(self, source: Source, checkpoint: Checkpoint, model: Any, saved: SavedAdapter) -> None:
-        self.scheme, self.checkpoint = source.scheme, checkpoint
-        self.places, parameters = checkpoint.sources(model), dict(model.named_parameters(remove_duplicate=False))
-        self.slots = {name: Slot.of(model, name) for name in parameters}
-        tied = [name for name, parameter in parameters.items() if parameter is model.get_input_embeddings().weight]
-        attach_for_export(model, saved)
-        self.layers, self.replaced = dict(lora_layers(model)), replaced_weights(model)
-        changed = self.layers.keys() | self.replaced.keys()
-        # Where the head and the embedding no longer agree, each needs a tensor.
-        self.untied = {name: tied[0] for name in tied[1:]} if changed & set(tied) else {}
-        for name in changed:
-            if not self.places.get(self.untied.get(name, name)):
-                raise InputError(f"The adapter changes {name}, which was not found as it is in {source.name}.")
-        if self.scheme:
-            logger.warning(
-                "The %s base is merged into %s: quantising again can erase the adapter.",
-                self.scheme.format,
-                model.dtype,
-            )
+    """Produces the merged checkpoint's tensors, one stored tensor at a time."""
+
+    def __init__(self, request: LoadRequest, source: Source, fp32: bool) -> None:
+        checkpoint = source.checkpoint()
+        if checkpoint is None:
+            raise InputError(f"{source.name} has no model.safetensors or index of it, which a merge reads.")
+        self.checkpoint = checkpoint
+        self.scheme = source.scheme
+        self.model = source.skeleton()
+        check_checkpoint(source, checkpoint, self.model)
+        located, self.unowned = checkpoint.locate(self.model)
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        self.places = {name: sources for name, sources in located.items() if name in parameters}
+        self.slots = {name: Slot.of(self.model, name) for name in parameters}
+        embedding = self.model.get_input_embeddings().weight
+        self.tied = [name for name, weight in parameters.items() if weight is embedding]
+
+        self.weight_format = request.weight_format
+        rounds = is_rounded_on_load(request, source)
+        self.rounded_on_load = set(slots_to_round(self.model, self.weight_format)) if rounds else set()
+        self.quantized = rounds or self.scheme is not None
+        self.trained_dtype = self.model.dtype
+        stored_dtype = source.config.dtype or self.trained_dtype
+        self.fp32 = fp32
+        # Training in fp32 does not widen the result, and training in 16 bits has already narrowed the base.
+        self.dtype = torch.float32 if fp32 else min(self.trained_dtype, stored_dtype, key=lambda each: each.itemsize)
+
+        self.lora: dict[str, LoraLayer] = {}
+        self.tokens: dict[str, nn.Module] = {}
+        self.replaced: dict[str, Tensor] = {}
+        self.changed: set[str] = set()
+        self.untied = False
+        self.noise = RoundingNoise()
+        request.check_base(self._checksums(request))
+
+    def _checksums(self, request: LoadRequest) -> dict[str, int]:
+        recorded = request.adapter.record.fingerprint if request.adapter and request.adapter.record else {}
+        keys = {name: sources[0].key for name, sources in self.places.items() if name in recorded and sources}
+        return {
+            name: checksum(self.checkpoint.tensor(key))
+            for name, key in keys.items()
+            if self.checkpoint.dtype(key) in FLOAT_TYPES
+        }
+
+    def add_adapter(self, saved: SavedAdapter) -> None:
+        attach_for_export(self.model, saved)
+        self.lora = dict(lora_layers(self.model))
+        self.tokens = token_layers(self.model)
+        own = saved_weights(self.model, copies=False)
+        shared = next((own[name] for name in self.tied if name in own), None)
+        if shared is not None:
+            own |= dict.fromkeys(self.tied, shared)
+        self.replaced = own | saved_weights(self.model, copies=True)
+        self.changed = self.lora.keys() | self.tokens.keys() | self.replaced.keys()
+        for name in self.changed:
+            # A classifier's new head has no place, and is written under its own name.
+            is_new = name in self.replaced and name not in self.places
+            if not (is_new or self._sources(name)):
+                raise InputError(f"The adapter changes {name}, which transformers rearranges, so it cannot be merged.")
+        if self.changed.intersection(self.tied):
+            self.untied = not all(self._same_change(name, self.tied[0]) for name in self.tied[1:])
+
+    def _sources(self, name: str) -> list[Stored]:
+        """Return a parameter's stored tensors. Of tied weights, a checkpoint has one."""
+        names = [name, *self.tied] if name in self.tied else [name]
+        return next((self.places[each] or [] for each in names if each in self.places), [])
+
+    def _same_change(self, first: str, second: str) -> bool:
+        if first in self.lora or second in self.lora:
+            return False
+        stored = self._sources(first)[0]
+        base = self._base_values(first, stored)
+        return torch.equal(self._with_dense_changes(first, base), self._with_dense_changes(second, base))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield each key of the merged checkpoint, with its tensor."""
         owners = {stored.key: (name, stored) for name, sources in self.places.items() for stored in sources or ()}
-        for key in tqdm(sorted(self.checkpoint.files), "Merging", unit="tensor", leave=False, delay=2):
-            if key in owners:
-                yield PACKED.sub("", key), self._merged(*owners[key])
-            elif key not in self.untied and not (self.scheme and self._only_for_codes(key)):
-                yield key, self.checkpoint.tensor(key)
-        for name, twin in self.untied.items():
-            yield name, self._merged(name, (self.places[twin] or [])[0]).clone()
+        skipped = self.checkpoint.scale_keys().intersection(self.unowned) if self.scheme else set()
+        # A checkpoint may store a tied weight twice. The head gets a tensor below, if it needs one.
+        if self.tied[0] in self.places and self.changed.intersection(self.tied):
+            skipped |= {stored.key for name in self.tied[1:] for stored in self.places.get(name) or ()}
+        for key in tqdm(sorted(self.checkpoint.files.keys() - skipped), "Merging", unit="tensor", leave=False, delay=2):
+            name, stored = owners.get(key, (key, None))
+            if stored is None:
+                yield PACKED.sub("", key), self._unused(key)
+            elif stored.native:
+                yield PACKED.sub("", key), self._merged(name, stored)
+            elif stored == self._sources(name)[0]:
+                yield f"{key.rsplit('.', 3)[0]}.{self.slots[name].attribute}", self._stacked(name)
+        if self.untied:
+            for name in self.tied[1:] if self.tied[0] in self.places else self.tied[:1]:
+                yield name, self._merged(name, self._sources(name)[0]).clone()
+        for name, weight in self.replaced.items():
+            if name not in self.places and name not in self.tied:
+                yield name, round_stochastically(weight, self.dtype, seeded_generator(name))
 
-    def _only_for_codes(self, key: str) -> bool:
-        if re.search(COMPANION, key):
-            return True
-        if self.checkpoint.dtype(key) in CODE_TYPES:
-            logger.debug("%s is quantised and the model does not use it, so it is left out.", key)
-        return self.checkpoint.dtype(key) in CODE_TYPES
+    def _unused(self, key: str) -> Tensor:
+        """Return a buffer, or a tensor that transformers does not use, such as one for multi-token prediction."""
+        if self.scheme and self.checkpoint.dtype(key) in CODE_TYPES:
+            values = self.checkpoint.dequantize(key, self.scheme).to(self.dtype)
+            return values.mT if key.endswith("_blocks") else values
+        return self._widened(self.checkpoint.tensor(key))
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        return tensor.float() if self.fp32 and tensor.is_floating_point() else tensor
+
+    def _stacked(self, name: str) -> Tensor:
+        """Return all of a parameter whose experts are stored one by one, where transformers reads only a stack."""
+        slot = self.slots[name]
+        stack = torch.stack([self._merged(name, stored) for stored in self._sources(name)]).view(slot.stack_shape)
+        return stack.mT if slot.transposed else stack
 
     def _merged(self, name: str, stored: Stored) -> Tensor:
-        slot, layer = self.slots[name], self.layers.get(name)
+        """Return one stored tensor as it was trained, in its stored orientation."""
+        quantized = self.checkpoint.dtype(stored.key) in CODE_TYPES and self.scheme is not None
+        adapted = name in self.changed
+        if not (adapted or quantized or name in self.rounded_on_load):
+            return self._widened(self.checkpoint.tensor(stored.key))
+        base = self._base_values(name, stored)
+        dtype = torch.float32 if self._stays_fp32(name) else self.dtype
+        generator = seeded_generator(f"{name} {stored.key}")
+        layer = self.lora.get(name)
+        if isinstance(layer, ParamWrapper):
+            result = self._with_expert_adapter(base, layer, self.slots[name], stored, dtype, generator)
+        elif adapted:
+            exact = self._with_dense_changes(name, base)
+            result = round_stochastically(exact, dtype, generator)
+            # Resized embeddings are compared in the rows that they had.
+            rows = min(len(base), len(exact))
+            if not torch.equal(exact[:rows], base[:rows].float()):
+                self.noise.add(base[:rows].float(), exact[:rows], result[:rows])
+        else:
+            result = base.to(dtype)
+        return result.mT if stored.transposed else result
+
+    def _stays_fp32(self, name: str) -> bool:
+        return any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
+
+    def _base_values(self, name: str, stored: Stored) -> Tensor:
+        """Return what the model held of a stored tensor: all of the parameter, or one expert's [out, in]."""
+        slot = self.slots[name]
+        dtype = torch.float32 if self._stays_fp32(name) else self.trained_dtype
         if self.scheme and self.checkpoint.dtype(stored.key) in CODE_TYPES:
             codes = self.checkpoint.piece(slot, stored, self.scheme)
-            stack = torch.stack([decode(codes, index).to(slot.dtype) for index in range(len(codes.data))])
-            weight = (
-                stack[0] if stored.expert is not None else (stack.mT if slot.transposed else stack).reshape(slot.shape)
-            )
+            matrices = [decode(codes, index).to(dtype) for index in range(len(codes.data))]
         else:
-            weight = self.checkpoint.tensor(stored.key)
-        if name in self.replaced:
-            return self.replaced[name].to(weight.dtype)
-        if layer is None:
-            return weight
-        return (
-            _with_expert_adapter(weight, layer, slot, stored)
-            if isinstance(layer, ParamWrapper)
-            else _with_dense_adapter(weight, layer, slot)
-        )
+            values = self.checkpoint.tensor(stored.key)
+            values = values.mT if stored.transposed else values
+            if name not in self.rounded_on_load:
+                return values.to(dtype)
+            parts = slot.parts if stored.expert is None else 1
+            encoded = (encode(matrix[None], self.weight_format, parts) for matrix in _matrices(values, slot))
+            matrices = [decode(codes, 0).to(dtype) for codes in encoded]
+        if stored.expert is not None or len(slot.shape) == 2:
+            return matrices[0]
+        return torch.stack(matrices).mT if slot.transposed else torch.stack(matrices)
+
+    def _with_expert_adapter(
+        self,
+        base: Tensor,
+        layer: ParamWrapper,
+        slot: Slot,
+        stored: Stored,
+        dtype: torch.dtype,
+        generator: torch.Generator,
+    ) -> Tensor:
+        lora = layer.factors()
+        assert lora is not None
+        a, b, scale = lora
+        if stored.expert is not None:
+            a = a[stored.expert, None]
+            b = b[stored.expert, None].chunk(slot.parts, 2)[stored.part]
+        result = torch.empty(base.shape, dtype=dtype)
+        for index, (matrix, target) in enumerate(zip(_matrices(base, slot), _matrices(result, slot), strict=True)):
+            before = matrix.float()
+            exact = before.addmm(b[index].T, a[index], alpha=scale)
+            target.copy_(round_stochastically(exact, dtype, generator))
+            self.noise.add(before, exact, target)
+        return result
+
+    def _with_dense_changes(self, name: str, base: Tensor) -> Tensor:
+        """Return a weight in fp32 with its saved values, its trained rows and its LoRA."""
+        weight = self.replaced.get(name, base).to(torch.float32, copy=True)
+        if name in self.tokens:
+            layer = self.tokens[name]
+            weight[layer.token_indices["default"]] = layer.trainable_tokens_delta["default"]  # type: ignore[index]
+        if name in self.lora:
+            weight = _merge_in_peft(weight, self.lora[name], self.slots[name].attribute)
+        return weight
 
 
-def _with_expert_adapter(weight: Tensor, layer: Any, slot: Slot, stored: Stored) -> Tensor:
-    a, b, scale = layer.factors()
-    result = weight.clone()
-    if stored.expert is not None:
-        part = b[stored.expert].chunk(slot.parts, 1)[stored.part]
-        return result.copy_(weight.float().addmm(part.T, a[stored.expert], alpha=scale))
-    for expert, matrix in enumerate(result.mT if slot.transposed else result):
-        matrix.copy_(matrix.float().addmm(b[expert].T, a[expert], alpha=scale))
-    return result
+def _matrices(values: Tensor, slot: Slot) -> Tensor:
+    """Return a view of one matrix, or of a parameter's stack, as [E, out, in]."""
+    if values.ndim == 2:
+        return values[None]
+    return values.mT if slot.transposed else values
 
 
-def _with_dense_adapter(weight: Tensor, layer: Any, slot: Slot) -> Tensor:
-    """PEFT's own merge, in fp32, which knows DoRA and embeddings too."""
-    base = layer.get_base_layer()
-    empty = getattr(base, slot.attribute)
-    setattr(base, slot.attribute, nn.Parameter(weight.to(torch.float32, copy=True), requires_grad=False))
+def _merge_in_peft(weight: Tensor, layer: LoraLayer, attribute: str) -> Tensor:
+    """Add a layer's adapter to an fp32 `weight` with PEFT's own merge, which knows DoRA and embeddings too."""
+    module = layer.get_base_layer()
+    empty = getattr(module, attribute)
+    setattr(module, attribute, nn.Parameter(weight, requires_grad=False))
     layer.merge()
-    result = getattr(base, slot.attribute).to(weight.dtype)
-    setattr(base, slot.attribute, empty)
-    return result
+    merged = getattr(module, attribute).detach()
+    setattr(module, attribute, empty)
+    return merged
 
 
 def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
-    shard: dict[str, Tensor] = {}
-    files: dict[str, str] = {}
-    total = held = number = 0
-
-    def flush() -> None:
-        name = f"model-{number + 1:05}.safetensors"
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, shard in enumerate(_shards(tensors), 1):
+        name = f"model-{number:05}.safetensors"
         save_file(shard, folder / name, {"format": "pt"})
-        files.update(dict.fromkeys(shard, name))
-        shard.clear()
-
-    for key, tensor in tensors:
-        if shard and held + tensor.nbytes > SHARD_BYTES:
-            flush()
-            held, number = 0, number + 1
-        shard[key], held, total = tensor.detach().contiguous(), held + tensor.nbytes, total + tensor.nbytes
-    flush()
-    index = {"metadata": {"total_size": total}, "weight_map": files}
+        weight_map |= dict.fromkeys(shard, name)
+        total_size += sum(tensor.nbytes for tensor in shard.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=1), encoding="utf-8")
+
+
+def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Group tensors into shards. Each is emptied when the next one starts."""
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for key, tensor in tensors:
+        if shard and size + tensor.nbytes > MAX_SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[key] = tensor.detach().contiguous()
+        size += tensor.nbytes
+    yield shard

@@ -2,87 +2,149 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig
+from peft.tuners.lora.layer import LoraLayer
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 
 from ..kernels.operands import Lora
-from ..layers.experts import is_experts, weight_names
+from ..layers.experts import experts_modules, is_experts, weight_names
 from ..loading.per_expert import PREFIX, peft_layout
 from ..messages import InputError
 from .adapted import lora_layers
+from .checkpoint_names import CheckpointNames
 
 # vLLM's `is_3d_moe_weight` models keep PEFT's stacked layout. The others take one A and B for each expert.
-STACKED = ("gpt_oss", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "gemma4")
-MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+STACKED = ("gpt_oss", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "gemma4", "gemma4_text")
+ADAPTER = "default"
+
+# A module's lora_A and lora_B, as PEFT stores them.
+Factors = tuple[Tensor, Tensor]
 
 
-def write_for_vllm(model: Any, config: LoraConfig, base_name: str, folder: Path) -> int:
-    """Returns the rank. Every layer gets the same one, and a scale of 1, so no server has patterns to honour."""
-    if option := next((name for name in ("use_dora", "modules_to_save") if getattr(config, name)), None):
-        raise InputError(f"vLLM does not take an adapter with `{option}`. Use --to merged.")
+def write_for_vllm(model: PreTrainedModel, config: LoraConfig, base_name: str, folder: Path) -> int:
+    """Write the adapter that `model` holds, and return its rank.
+
+    Every layer gets the same rank and a scale of 1, so no server has patterns to honor.
+    """
+    for option in ("use_dora", "modules_to_save", "trainable_token_indices"):
+        if getattr(config, option):
+            raise InputError(f"vLLM does not take an adapter with `{option}`. Use --to merged.")
     if config.bias != "none":
         raise InputError("vLLM does not take an adapter with trained biases. Use --to merged.")
-    tensors, rank = vllm_tensors(model, "default")
-    stacked = [f"experts.{name}" for name in ("gate_up_proj", "down_proj") if any("base_layer" in k for k in tensors)]
-    leaves = {key.split(".")[-3] for key in tensors} - {"experts", "base_layer"}
+    layers = served_layers(model)
+    rank = max(layer.r[ADAPTER] for layer in layers.values())
+    factors, modules, parameters = _convert(model, layers, rank)
+    tensors = {
+        f"{PREFIX}{path}.lora_{side}.weight": tensor.clone(memory_format=torch.contiguous_format)
+        for path, pair in factors.items()
+        for side, tensor in zip("AB", pair, strict=True)
+    }
     LoraConfig(
-        r=rank, lora_alpha=rank, target_modules=sorted(leaves), target_parameters=stacked or None,
-        task_type="CAUSAL_LM", base_model_name_or_path=base_name, revision=config.revision, inference_mode=True,
-    ).save_pretrained(str(folder))  # fmt: skip
+        r=rank,
+        lora_alpha=rank,
+        target_modules=sorted(modules),
+        target_parameters=sorted(parameters) or None,
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base_name,
+        revision=config.revision,
+        inference_mode=True,
+    ).save_pretrained(str(folder))
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     return rank
 
 
-def vllm_tensors(model: Any, adapter: str) -> tuple[dict[str, Tensor], int]:
-    layers = dict(lora_layers(model))
-    if embedding := next((name for name, layer in layers.items() if adapter in layer.lora_embedding_A), None):
-        raise InputError(f"The adapter on {embedding} cannot be written for vLLM. Merge it instead.")
-    layers = {name: layer for name, layer in layers.items() if adapter in layer.lora_A}
-    rank, pairs, stacks = max(layer.r[adapter] for layer in layers.values()), {}, defaultdict(dict)  # type: ignore[var-annotated]
+def served_layers(model: PreTrainedModel) -> dict[str, LoraLayer]:
+    """Return the LoRA layers of the language model, by parameter. vLLM leaves out those of a vision or audio tower."""
+    inside = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    layers = {}
+    for name, layer in lora_layers(model):
+        if ADAPTER in layer.lora_embedding_A:
+            raise InputError(f"The adapter on {name} cannot be written for vLLM. Merge it instead.")
+        if ADAPTER in layer.lora_A and layer in inside:
+            layers[name] = layer
+    if not layers:
+        raise InputError("vLLM adapts the language model only, and this adapter has no part in it. Use --to merged.")
+    return layers
+
+
+def _convert(
+    model: PreTrainedModel, layers: dict[str, LoraLayer], rank: int
+) -> tuple[dict[str, Factors], set[str], set[str]]:
+    """Return the factors by vLLM's module names, and the `target_modules` and `target_parameters` that they fill."""
+    names = CheckpointNames(model)
+    factors = {}
+    modules = set()
+    parameters = set()
+    stacks: dict[tuple[str, nn.Module], dict[str, Lora]] = defaultdict(dict)
     for name, layer in layers.items():
         path, _, attribute = name.rpartition(".")
-        count, missing = getattr(layer, "num_experts", 1), (0, 0, 0, rank - layer.r[adapter])
-        a = layer.lora_A[adapter].weight.detach().cpu().unflatten(0, (count, -1))
-        b = layer.lora_B[adapter].weight.detach().cpu().unflatten(1, (-1, count)).permute(2, 1, 0)
-        lora = Lora(pad(a, missing), pad(b * layer.scaling[adapter], missing), 1.0)
-        if is_experts(layer.get_base_layer()):
-            stacks[path, layer.get_base_layer()][attribute] = lora
+        base = layer.get_base_layer()
+        if is_experts(base):
+            stacks[path, base][attribute] = _padded(layer, rank)
+            continue
+        stored = names.layer(path)
+        if isinstance(base, nn.Linear):
+            modules.add(stored)
+        elif _is_served_router(model, stored, attribute):
+            parameters.add(f"{stored}.weight")
         else:
-            pairs[path] = peft_layout(lora)
+            raise InputError(f"vLLM applies no adapter to {name}. Use --to merged.")
+        factors[stored] = peft_layout(_padded(layer, rank))
     for (path, stack), adapted in stacks.items():
-        pairs |= _expert_pairs(model.config.model_type, path, stack, adapted)
-    renamed = (".mlp.", ".block_sparse_moe." if model.config.model_type == "mixtral" else ".mlp.")
-    return {
-        f"{PREFIX}{path.replace(*renamed)}.lora_{side}.weight": tensor.clone(memory_format=torch.contiguous_format)
-        for path, pair in pairs.items()
-        for side, tensor in zip("AB", pair, strict=True)
-    }, rank
+        complete = _with_zeros(stack, adapted)
+        stored = names.experts(path)
+        if model.config.model_type in STACKED:
+            up, down = complete.values()
+            factors |= {f"{stored}.base_layer": peft_layout(up), stored: peft_layout(down)}
+            parameters |= {f"{stored}.{parameter}" for parameter in complete}
+            continue
+        for parameter, lora in complete.items():
+            projections = names.projections(path, parameter)
+            factors |= _per_expert(stored, stack, projections, lora)
+            modules.update(projections)
+    return factors, modules, parameters
 
 
-def _expert_pairs(family: str, path: str, stack: Any, adapted: dict[str, Lora]) -> dict[str, tuple[Tensor, Tensor]]:
-    """vLLM needs every projection, so one that has no adapter gets zeros."""
+def _is_served_router(model: PreTrainedModel, stored: str, attribute: str) -> bool:
+    """vLLM's routers are linear layers, and it skips their adapters where the experts have no gate."""
+    gated = all(stack.has_gate for _, stack in experts_modules(model))
+    return gated and attribute == "weight" and stored.endswith((".gate", ".router"))
+
+
+def _padded(layer: LoraLayer, rank: int) -> Lora:
+    """Return a layer's factors on the host, with zeros up to `rank` and the scale folded into B."""
+    count = getattr(layer, "num_experts", 1)
+    missing = (0, 0, 0, rank - layer.r[ADAPTER])
+    a = layer.lora_A[ADAPTER].weight.detach().cpu().unflatten(0, (count, -1))
+    b = layer.lora_B[ADAPTER].weight.detach().cpu().unflatten(1, (-1, count)).permute(2, 1, 0)
+    return Lora(pad(a, missing), pad(b * layer.scaling[ADAPTER], missing), 1.0)
+
+
+def _with_zeros(stack: nn.Module, adapted: dict[str, Lora]) -> dict[str, Lora]:
+    """Return factors for both of a stack's parameters. vLLM needs both, so one that has no adapter gets zeros."""
     some = next(iter(adapted.values())).a
-    for name in set(weight_names(stack)) - adapted.keys():
+    complete = {}
+    for name in weight_names(stack):
         sides = stack.get_parameter(name).shape[1:]
-        widths = sides if stack.is_transposed else sides[::-1]
-        adapted[name] = Lora(
-            some.new_zeros(*some.shape[:2], widths[0]), some.new_zeros(*some.shape[:2], widths[1]), 1.0
-        )
-    up, down = (adapted[name] for name in weight_names(stack))
-    if family in STACKED:
-        return {f"{path}.base_layer": peft_layout(up), path: peft_layout(down)}
-    parts = {"up_proj": up, "down_proj": down}
-    if stack.has_gate:
-        halves = up.b.chunk(2, 2) if stack.is_concatenated else (up.b[..., ::2], up.b[..., 1::2])
-        parts |= {"gate_proj": up._replace(b=halves[0]), "up_proj": up._replace(b=halves[1])}
-    names = MIXTRAL_NAMES if family == "mixtral" else {}
+        inputs, outputs = sides if stack.is_transposed else sides[::-1]
+        if name in adapted:
+            complete[name] = adapted[name]
+        else:
+            complete[name] = Lora(some.new_zeros(*some.shape[:2], inputs), some.new_zeros(*some.shape[:2], outputs), 1)
+    return complete
+
+
+def _per_expert(path: str, stack: nn.Module, projections: list[str], lora: Lora) -> dict[str, Factors]:
+    """Split one stacked parameter's factors by expert and by projection. Gate and up share their A."""
+    count = len(projections)
+    parts = lora.b.chunk(count, 2) if stack.is_concatenated else [lora.b[..., start::count] for start in range(count)]
     return {
-        f"{path}.{expert}.{names.get(name, name)}": (lora.a[expert], lora.b[expert].T)
-        for name, lora in parts.items()
+        f"{path}.{expert}.{projection}": (lora.a[expert], b[expert].T)
+        for projection, b in zip(projections, parts, strict=True)
         for expert in range(len(lora.a))
     }

@@ -139,7 +139,7 @@ def _target_attribute(module: nn.Module, paths: tuple[str, str], config: LoraCon
 def _saved_modules(names: ModelNames, endings: list[str], tensors: dict[str, Tensor]) -> list[str]:
     """Return `modules_to_save` without its matches that have no tensors, such as a vision tower's norms."""
     parents = {key.rsplit(".", depth)[0].removeprefix(PREFIX) for key in tensors for depth in range(1, key.count("."))}
-    kept = []
+    kept: list[str] = []
     for ending in endings:
         matches = [name for name in names.modules if _ends_with(name, ending)]
         present = [name for name in matches if name in parents]

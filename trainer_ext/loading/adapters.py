@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
+from ..layers.dense import use_our_dense_layers
 from ..layers.experts import peers_of
 from ..layers.lora import set_dense_dropout, use_our_lora
 from ..messages import InputError, say_once
@@ -24,6 +25,7 @@ from .base_record import BaseRecord, read_base_record, record_from_run
 from .per_expert import PREFIX, is_per_expert
 from .precision import upcast_trained_weights
 from .source import HUB_OPTIONS
+from .targets import check_ranks
 
 CONFIG_NAME = "adapter_config.json"
 # What a model's or an adapter's folder has beside its weights: configs, tokenizers, templates and their code.
@@ -82,6 +84,7 @@ def read_adapter(name: str, **hub: Any) -> SavedAdapter:
         version = Version(Version(config.peft_version.partition("@")[0]).base_version) if has_version else None
     except (OSError, ValueError, TypeError, KeyError, RecursionError, SafetensorError) as error:
         raise InputError(f"The adapter {name} cannot be read: {error}") from error
+    check_ranks(config)
     record = read_base_record(folder) or record_from_run(folder, config.base_model_name_or_path)
     return SavedAdapter(name, folder, config, tensors, version, record)
 
@@ -118,6 +121,8 @@ def attach_adapter(model: PreTrainedModel, saved: SavedAdapter) -> PeftModel:
         else:
             tensors = dict(saved.tensors)
         _resize_embeddings(model, saved, tensors)
+        # The copies that PEFT makes of a module then all compute alike.
+        use_our_dense_layers(model)
         adapted = get_peft_model(model, config)
     except InputError:
         raise

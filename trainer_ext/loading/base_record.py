@@ -30,7 +30,7 @@ class BaseRecord:
     """What it takes, beside the checkpoint, to build the base model again as it was in memory.
 
     name: the Hub name or folder, as the user gave it. `path` is a folder's absolute path.
-    revision: the Hub commit.
+    revision: the Hub commit. `subfolder` and `variant` are `from_pretrained`'s.
     checkpoint_format, weight_format: how the weights were stored, and how they were held. If the first is bf16 and the
         second is not, they were rounded on load.
     quantization_config: the settings of a dense model that bitsandbytes quantized on load.
@@ -45,6 +45,7 @@ class BaseRecord:
     path: str | None = None
     revision: str | None = None
     subfolder: str | None = None
+    variant: str | None = None
     dtype: Literal["float16", "bfloat16", "float32", "float64"] | None = None
     checkpoint_format: WeightFormat = "bf16"
     weight_format: WeightFormat = "bf16"

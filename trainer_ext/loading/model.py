@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model
+from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
 from ..layers.peers import ALONE, Peers
@@ -16,6 +17,7 @@ from .base_record import checksum, comparable_weights, fingerprint
 from .origin import Origin, describe_origin, origin_of, restore_tokens, set_origin, unwrap_adapter, with_held_format
 from .patch import adopt
 from .precision import upcast_trained_weights
+from .quantizer import METHOD
 from .request import LoadRequest, pin_revision, resolve_request
 from .saving import record_base_on_save
 from .source import read_source
@@ -50,9 +52,18 @@ def load_requested(
         model = get_peft_model(model, new_config)
     adopt(model, dropout)
     if isinstance(model, PeftModel):
-        upcast_trained_weights(model.get_base_model())
-        record_base_on_save(model)
+        prepare_adapter(model)
     return model
+
+
+def prepare_adapter(model: PeftModel) -> None:
+    """Make a PEFT model train in fp32, and save its base record. Doing it again changes nothing."""
+    upcast_trained_weights(model.get_base_model())
+    record_base_on_save(model)
+    head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        # Losses read the head's weight and bias, and this wrapper passes on only the weight.
+        vars(head)["bias"] = head.original_module.bias
 
 
 def load_with_saved_adapter(
@@ -77,9 +88,10 @@ def load_with_saved_adapter(
         request.weight_format,
         request.fp8_activations,
         request.options,
-        None if saved else train_on,
+        train_on,
         peers,
         layers_later,
+        saved.config if saved else None,
     )
     origin = origin or _origin_of_checkpoint(model, request)
     record = with_held_format(origin.record, model, bool(request.fp8_activations))
@@ -117,7 +129,7 @@ def _origin_of_object(model: PreTrainedModel | PeftModel) -> Origin:
 
 def _origin_of_checkpoint(model: PreTrainedModel, request: LoadRequest) -> Origin:
     origin = describe_origin(model, request.options)
-    if request.weight_format == "auto" or origin.record.quantization_config:
-        return origin
+    if getattr(model, "quantization_method", METHOD) != METHOD:
+        return origin  # Another library's quantization has no format of ours.
     stored = read_source(model.name_or_path, **request.options).format("auto")
     return replace(origin, record=replace(origin.record, checkpoint_format=stored))  # type: ignore[arg-type]

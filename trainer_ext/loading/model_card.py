@@ -10,8 +10,9 @@ from .base_record import BaseRecord
 
 HEADING = "## Base model"
 _SECTION = re.compile(rf"^{HEADING}\n.*?(?=^#|\Z)", re.MULTILINE | re.DOTALL)
-# TRL's template prints these for a base and a result that are not on the Hub.
+# TRL's template prints these for a base and a result that have no name on the Hub.
 _LINK_TO_NONE = "[None](https://huggingface.co/None)"
+_TITLE_OF_NONE = "# Model Card for None\n"
 _PIPELINE_OF_NONE = 'model="None"'
 
 
@@ -28,6 +29,7 @@ def describe_base_in_card(folder: Path, record: BaseRecord) -> None:
         card.data.base_model = None
         card.data.tags = [tag for tag in card.data.tags or () if not tag.startswith("base_model:")]
     text = _SECTION.sub("", card.text).replace(_LINK_TO_NONE, base)
+    text = text.replace(_TITLE_OF_NONE, f"# Model Card for {_code(folder.absolute().name)}\n")
     text = text.replace(_PIPELINE_OF_NONE, f"model={json.dumps(folder.absolute().name)}")
     before, heading, after = text.partition("## Training procedure")
     card.content = f"---\n{card.data.to_yaml()}\n---\n{before.rstrip()}\n\n{_section(record, base)}\n{heading}{after}"

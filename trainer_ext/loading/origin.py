@@ -68,6 +68,7 @@ def describe_origin(model: PreTrainedModel, options: dict[str, Any]) -> Origin:
         path=str(Path(model.name_or_path).absolute()) if is_folder else None,
         revision=getattr(revision, "resolved", revision),
         subfolder=options.get("subfolder"),
+        variant=options.get("variant"),
         dtype=str(model.dtype).removeprefix("torch."),  # type: ignore[arg-type]
         checkpoint_format=format_of(model),  # type: ignore[arg-type]
         quantization_config=foreign.to_dict() if foreign else None,
@@ -149,7 +150,7 @@ def config_overrides(changes: dict[str, Any], config: PreTrainedConfig) -> dict[
 
     A record is a file from anywhere, and other keywords, such as `trust_remote_code`, could make code run.
     """
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for name in _changeable_entries(config):
         if name not in changes:
             continue

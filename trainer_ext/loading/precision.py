@@ -21,12 +21,8 @@ def upcast_trained_weights(model: PreTrainedModel) -> None:
     adapters = set(getattr(model, "peft_config", ()))
     head = model.get_output_embeddings()
     head_modules = set() if head is None else set(head.modules())
-    layers = {
-        module: layer
-        for layer in model.modules()
-        if isinstance(layer, GradientCheckpointingLayer)
-        for module in layer.modules()
-    }
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    blocks = {module: block for layer in layers for block in layer.children() for module in block.modules()}
     upcast = []
     casts: dict[nn.Module, _CastWeights] = {}
     for path, module in model.named_modules():
@@ -38,12 +34,14 @@ def upcast_trained_weights(model: PreTrainedModel) -> None:
             upcast.append(weight)
             if adapters.intersection(parts) and "modules_to_save" not in parts:
                 continue  # PEFT's layers cast around their own factors.
-            if isinstance(module, nn.Embedding) and module not in layers:
+            # Activation checkpointing recomputes a layer without its hooks, and with those of its blocks.
+            if isinstance(module, nn.Embedding | GradientCheckpointingLayer):
                 module.register_forward_hook(_CastOutput(first))
             elif module in head_modules and _is_whole_module_trained(module):
-                module.register_forward_pre_hook(_cast_input_to_weight)
+                module.register_forward_pre_hook(cast_input_to_weight)
             else:
-                casts.setdefault(layers.get(module, module), _CastWeights(first)).weights.append(weight)
+                for scope in {blocks.get(module, module), module}:
+                    casts.setdefault(scope, _CastWeights(first)).weights.append(weight)
     for weight in upcast:
         weight.data = weight.data.float()
     for module, cast in casts.items():
@@ -67,13 +65,13 @@ def _is_whole_module_trained(module: nn.Module) -> bool:
     return len({weight.requires_grad for weight in module.parameters(recurse=False)}) == 1
 
 
-def _cast_input_to_weight(head: nn.Linear, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def cast_input_to_weight(head: nn.Linear, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Run the head in fp32, as the update does, which reads its weight directly."""
     return args[0].to(head.weight.dtype), *args[1:]
 
 
 class _CastOutput:
-    """Casts the rows that an embedding looked up, which costs far less than casting its table.
+    """Casts a module's result, such as the rows that an embedding looked up: far less work than casting its table.
 
     Like `_CastWeights`, it takes its dtype from a frozen weight, so that it follows `model.to`.
     """
@@ -81,35 +79,32 @@ class _CastOutput:
     def __init__(self, frozen: Tensor) -> None:
         self.frozen = frozen
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-        return output.to(self.frozen.dtype)
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        return output.to(self.frozen.dtype) if isinstance(output, Tensor) else output
 
 
 class _CastWeights:
     """Shows a module's fp32 `weights` in the model's dtype during its forward. Their gradients come back in fp32.
 
-    It goes on a whole decoder layer, because fused ops read a submodule's weights without calling it. The casts are
-    instance attributes, which hide the parameters from a forward and not from `state_dict` or the optimizer.
+    It also goes on the attention or MLP block around a weight, which may read it without calling its module. The casts
+    are instance attributes, which hide the parameters from a forward and not from `state_dict` or the optimizer.
     """
 
     def __init__(self, frozen: Tensor) -> None:
         self.frozen = frozen
         self.weights: list[Tensor] = []
+        self.shown: list[tuple[nn.Module, str]] = []
 
     def enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        for owner, name, weight in self._places(module):
-            vars(owner)[name] = weight.to(self.frozen.dtype)
+        # The weights are looked up on each call, since PEFT and our patches replace the modules that hold them.
+        wanted = set(self.weights)
+        for owner in module.modules():
+            for name, weight in owner.named_parameters(recurse=False):
+                if weight in wanted and name not in vars(owner):
+                    vars(owner)[name] = weight.to(self.frozen.dtype)
+                    self.shown.append((owner, name))
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        for owner, name, _ in self._places(module):
-            vars(owner).pop(name, None)
-
-    def _places(self, module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
-        """Look the weights up on each call: PEFT and our patches replace the modules that hold them."""
-        wanted = set(self.weights)
-        return [
-            (owner, name, weight)
-            for owner in module.modules()
-            for name, weight in owner.named_parameters(recurse=False)
-            if weight in wanted
-        ]
+        while self.shown:
+            owner, name = self.shown.pop()
+            del vars(owner)[name]

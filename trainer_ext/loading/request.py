@@ -7,7 +7,7 @@ from typing import Any
 
 from peft import PeftModel
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import resolve_revision
 
 from ..backends.capabilities import require_fp8_hardware
@@ -117,7 +117,11 @@ def _recorded_location(saved: SavedAdapter) -> dict[str, str]:
     record = saved.record
     if record is None or record.name != saved.config.base_model_name_or_path:
         record = BaseRecord()
-    location = {"revision": saved.config.revision or record.revision, "subfolder": record.subfolder}
+    location = {
+        "revision": saved.config.revision or record.revision,
+        "subfolder": record.subfolder,
+        "variant": record.variant,
+    }
     return {key: value for key, value in location.items() if value}
 
 
@@ -127,7 +131,7 @@ def _with_record(request: LoadRequest, record: BaseRecord) -> LoadRequest:
         source = read_source(request.base, **options)
         options = _recorded_options(record, source.config, options)
         # Another library's quantization has no format of ours, and stays as it is.
-        stored = None if record.quantization_config else source.format("auto")
+        stored = None if options.get("quantization_config") else source.format("auto")
     elif isinstance(request.base, PreTrainedModel):
         stored = format_of(request.base)
         _check_config(request.base, record)
@@ -144,7 +148,7 @@ def _with_record(request: LoadRequest, record: BaseRecord) -> LoadRequest:
     return replace(request, weight_format=weight_format, fp8_activations=fp8_activations, options=options)
 
 
-def _recorded_options(record: BaseRecord, config: Any, given: dict[str, Any]) -> dict[str, Any]:
+def _recorded_options(record: BaseRecord, config: PreTrainedConfig, given: dict[str, Any]) -> dict[str, Any]:
     """Return `from_pretrained`'s options. What the user gave wins over the record."""
     options = {} if given.get("config") is not None else config_overrides(record.config_changes, config)
     if record.dtype and not given.get("torch_dtype"):

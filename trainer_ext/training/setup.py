@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
 from ..formats.tensor import QuantisedTensor
 from ..layers.peers import Group
 from ..loading.divide import refuse_partial_saves
-from ..loading.model import load_with_saved_adapter
+from ..loading.model import load_with_saved_adapter, prepare_adapter
 from ..loading.model_card import describe_base_in_card
 from ..loading.origin import current_record, origin_of, unwrap_adapter
 from ..loading.patch import adopt
 from ..loading.precision import upcast_model, upcast_trained_weights
 from ..loading.processor import load_processing_class
 from ..loading.request import LoadRequest, resolve_request
-from ..loading.saving import record_base_on_save
 from ..messages import InputError, say_once
+from .added_tokens import add_template_tokens
 from .divided import Divided, check_trained, divided_parameters, peers_for
 from .sharded import Sharded, wants_fsdp
 
@@ -51,6 +51,9 @@ class ModelSetup(Sharded, Divided):
         model, config, dropout = load_with_saved_adapter(request, given["peft_config"], args.device, self._peers, fsdp)
         if given["processing_class"] is None:
             given["processing_class"] = _processing_class(model, request, given, tokenizer_options)
+        if isinstance(config, LoraConfig) and getattr(args, "chat_template_path", None):
+            tokenizer = getattr(given["processing_class"], "tokenizer", given["processing_class"])
+            add_template_tokens(model, tokenizer, config, args.chat_template_path)
 
         trl_logger = logging.getLogger(init.__module__)
         quiet = _NotAlreadyInstantiated()
@@ -62,9 +65,11 @@ class ModelSetup(Sharded, Divided):
             trl_logger.removeFilter(quiet)
 
         adopt(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
-        _keep_trained_weights_in_fp32(self.model, getattr(self, "ref_model", None), request)
         if isinstance(self.model, PeftModel):
-            record_base_on_save(self.model)
+            prepare_adapter(self.model)
+            _copy_reference_adapter(self.model)
+        else:
+            _prepare_full_fine_tune(self.model, getattr(self, "ref_model", None), request)
         if fsdp:
             self._shard()
         elif torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -114,14 +119,8 @@ def _processing_class(
     return load_processing_class(name, unwrap_adapter(model), given, options, **extra)
 
 
-def _keep_trained_weights_in_fp32(
-    model: PreTrainedModel | PeftModel, ref_model: nn.Module | None, request: LoadRequest
-) -> None:
+def _prepare_full_fine_tune(model: PreTrainedModel, ref_model: nn.Module | None, request: LoadRequest) -> None:
     """Upcast what is trained, and give GRPO's reference the same precision, so that the KL starts at zero."""
-    if isinstance(model, PeftModel):
-        upcast_trained_weights(model.get_base_model())
-        _copy_reference_adapter(model)
-        return
     asked = request.options.get("dtype") or request.options.get("torch_dtype") or "auto"
     if asked == "auto":
         upcast_trained_weights(model)
