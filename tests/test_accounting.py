@@ -134,10 +134,10 @@ def test_a_key_mapping_and_a_variant_are_followed(weight_format, tmp_path):
 
 def test_fp8_scales_stored_as_bytes_are_exponents(tmp_path):
     write_published("DeepSeek-V4-Flash", tmp_path)
-    expected = load_model(tmp_path)(IDS).logits
+    expected = load_model(tmp_path, use_kernels=False)(IDS).logits
     scales = {key: value.view(torch.uint8) for key, value in stored_tensors(tmp_path).items() if ".scale" in key}
     change_tensors(tmp_path, add=scales)
-    assert torch.equal(load_model(tmp_path)(IDS).logits, expected)
+    assert torch.equal(load_model(tmp_path, use_kernels=False)(IDS).logits, expected)
 
 
 @pytest.mark.parametrize("name", ["DeepSeek-V4-Flash", "Gemma-4-26B-A4B-NVFP4", "gpt-oss-20b"])

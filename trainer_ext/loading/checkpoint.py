@@ -25,7 +25,6 @@ ALL = slice(None)
 CODE_TYPES = {"F8_E4M3", "U8", "I8"}
 FLOAT_TYPES = {"BF16", "F16", "F32", "F64"}
 PACKED = re.compile(r"(?<=\.weight)_packed$|(?<=_proj)_blocks$")
-COMPANION = r"(_scale(_inv|_2|s)?|_zero_point|weight_shape|activation_scale)$"
 # Scales of activations and of the KV cache, which a weight-only load has no use for.
 ACTIVATION_SCALE = re.compile(r"[._]((input|output|activation|prob|kv|[qkv])(_global)?_(scale|zero_point)|scale_ub)$")
 ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
