@@ -91,8 +91,10 @@ def test_a_base_with_other_weights_is_used_only_if_it_is_named(caplog):
     model.save_pretrained("adapter")
     with pytest.raises(ValueError, match="trained on other weights"):
         load_model("adapter")
-    status, printed = run_export("adapter", "merged", "merged")
-    assert status == 2 and "trained on other weights" in printed
+    for to in ("merged", "vllm"):
+        status, printed = run_export("adapter", to, "out")
+        assert status == 2 and "trained on other weights" in printed
+    caplog.clear()
     other = load_model("base", adapter="adapter", weight_format="auto", num_experts_per_tok=1)
     assert "trained on other weights" in caplog.text
     differences = base_differences(current_record(model), current_record(other))

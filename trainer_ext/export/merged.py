@@ -15,7 +15,7 @@ from ..layers.lora import ParamWrapper
 from ..loading.accounting import check_checkpoint
 from ..loading.adapters import SavedAdapter
 from ..loading.base_record import checksum
-from ..loading.checkpoint import CODE_TYPES, FLOAT_TYPES, PACKED
+from ..loading.checkpoint import CODE_TYPES, FLOAT_TYPES, PACKED, Checkpoint
 from ..loading.checkpoint import Source as Stored
 from ..loading.quantise import Slot, slots_to_round
 from ..loading.request import LoadRequest
@@ -47,6 +47,14 @@ def write_rounded_base(request: LoadRequest, source: Source, saved: SavedAdapter
 def is_rounded_on_load(request: LoadRequest, source: Source) -> bool:
     """Return whether the model in memory has other values than its checkpoint."""
     return source.scheme is None and request.weight_format not in ("auto", "bf16")
+
+
+def check_stored_base(request: LoadRequest, checkpoint: Checkpoint, places: dict[str, list[Stored] | None]) -> None:
+    """Compare a checkpoint's float tensors with the checksums in the adapter's record."""
+    recorded = request.adapter.record.fingerprint if request.adapter and request.adapter.record else {}
+    keys = {name: sources[0].key for name, sources in places.items() if name in recorded and sources}
+    floats = {name: key for name, key in keys.items() if checkpoint.dtype(key) in FLOAT_TYPES}
+    request.check_base({name: checksum(checkpoint.tensor(key)) for name, key in floats.items()})
 
 
 def _write_folder(merge: "_Merge", source: Source, saved: SavedAdapter, folder: Path) -> None:
@@ -90,16 +98,7 @@ class _Merge:
         self.changed: set[str] = set()
         self.untied = False
         self.noise = RoundingNoise()
-        request.check_base(self._checksums(request))
-
-    def _checksums(self, request: LoadRequest) -> dict[str, int]:
-        recorded = request.adapter.record.fingerprint if request.adapter and request.adapter.record else {}
-        keys = {name: sources[0].key for name, sources in self.places.items() if name in recorded and sources}
-        return {
-            name: checksum(self.checkpoint.tensor(key))
-            for name, key in keys.items()
-            if self.checkpoint.dtype(key) in FLOAT_TYPES
-        }
+        check_stored_base(request, checkpoint, self.places)
 
     def add_adapter(self, saved: SavedAdapter) -> None:
         attach_for_export(self.model, saved)

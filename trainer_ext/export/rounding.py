@@ -20,16 +20,27 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, generator: torch.Ge
     """Round fp32 `values` to one of their two neighbors in `dtype`, so that the mean is the value itself."""
     if dtype.itemsize >= values.itemsize:
         return values.to(dtype)
+    round_chunk = _round_to_bf16 if dtype == torch.bfloat16 else _round_to_fp16
     result = torch.empty(values.shape, dtype=dtype)
     for exact, rounded in zip(values.flatten().split(CHUNK_VALUES), result.view(-1).split(CHUNK_VALUES), strict=True):
-        nearest = exact.to(dtype)
-        error = exact - nearest
-        # Floats of one sign are ordered as their bits are, so the other neighbor is one step away.
-        step = (error * exact).sign().to(torch.int16)
-        other = (nearest.view(torch.int16) + step).view(dtype)
-        chance = torch.rand(exact.shape, generator=generator) * (other.float() - nearest).abs()
-        torch.where(chance < error.abs(), other, nearest, out=rounded)
+        rounded.copy_(round_chunk(exact, generator))
     return result
+
+
+def _round_to_bf16(exact: Tensor, generator: torch.Generator) -> Tensor:
+    """Add 16 random bits below bf16's last one, and truncate: bf16 is the upper half of fp32."""
+    # One draw gives the bits of four values. Drawing takes most of a merge's time.
+    draws = torch.empty(-(-len(exact) // 4), dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    bits = draws.view(torch.uint16)[: len(exact)].to(torch.int32).add_(exact.contiguous().view(torch.int32))
+    return bits.bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
+
+
+def _round_to_fp16(exact: Tensor, generator: torch.Generator) -> Tensor:
+    nearest = exact.half()
+    error = exact - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error.half()))
+    chance = torch.rand(exact.shape, generator=generator) * (other.float() - nearest).abs()
+    return torch.where(chance < error.abs(), other, nearest)
 
 
 @dataclass

@@ -11,7 +11,7 @@ from ..loading.request import LoadRequest
 from ..loading.source import Source
 from ..messages import InputError, logger
 from .adapted import attach_for_export, lora_layers
-from .merged import is_rounded_on_load, write_rounded_base
+from .merged import check_stored_base, is_rounded_on_load, write_rounded_base
 from .model_folder import GENERATION_CONFIG, write_tokenizer_and_generation_config
 from .vllm import ADAPTER, served_layers, write_for_vllm
 
@@ -22,6 +22,10 @@ ROUNDED_BASE = "base"
 def write_served(request: LoadRequest, source: Source, saved: SavedAdapter, folder: Path, shown_as: str) -> list[str]:
     """Write the adapter into `folder`, and return the arguments that serve it once that is at `shown_as`."""
     model = source.skeleton()
+    # A commit on the Hub cannot change, and its weights are not downloaded for this.
+    checkpoint = source.checkpoint() if Path(source.name).is_dir() else None
+    if checkpoint is not None:
+        check_stored_base(request, checkpoint, checkpoint.sources(model))
     vocab_size = model.config.get_text_config().vocab_size
     attach_for_export(model, saved)
     _check_all_is_served(model, saved, vocab_size)

@@ -69,7 +69,6 @@ def describe_origin(model: PreTrainedModel, options: dict[str, Any]) -> Origin:
         revision=getattr(revision, "resolved", revision),
         subfolder=options.get("subfolder"),
         variant=options.get("variant"),
-        dtype=str(model.dtype).removeprefix("torch."),  # type: ignore[arg-type]
         checkpoint_format=format_of(model),  # type: ignore[arg-type]
         quantization_config=foreign.to_dict() if foreign else None,
         fingerprint=fingerprint(model),
@@ -119,6 +118,7 @@ def current_record(model: PreTrainedModel | PeftModel) -> BaseRecord:
     generation = getattr(base, "generation_config", None)
     return replace(
         origin.record,
+        dtype=str(base.dtype).removeprefix("torch."),  # type: ignore[arg-type]
         config_changes=changes,
         vocab_size=text.vocab_size if text.vocab_size != stored_text.vocab_size else None,
         token_ids={name: ids for name, ids in token_ids.items() if ids != getattr(stored_text, name, None)},  # type: ignore[misc]

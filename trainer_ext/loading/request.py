@@ -21,6 +21,7 @@ from .source import HUB_OPTIONS, read_source
 
 # These point into one repository. The other download options serve an adapter and its base alike.
 _IN_REPOSITORY = ("revision", "subfolder")
+_NAME_BASE = "Name the base to use (`--model` in export), and give the adapter as `adapter`."
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class LoadRequest:
         problem = f"{self.adapter.name} was trained on other weights than those of {name}: {changed} differs."
         if self.base_from_adapter:
             raise InputError(
-                f"{problem} The checkpoint has changed since, or the model was changed in memory before training. Name"
-                " the base to use, and give the adapter beside it."
+                f"{problem} The checkpoint has changed since, or the model was changed in memory before training."
+                f" {_NAME_BASE}"
             )
         logger.warning("%s", problem)
 
@@ -101,15 +102,13 @@ def _base_of(saved: SavedAdapter) -> str:
     """Return the name of an adapter's base. People edit the one in `adapter_config.json` when the base moves."""
     name = saved.config.base_model_name_or_path
     if not name:
-        raise InputError(f"{saved.name} does not name its base model. Name the base, and give the adapter beside it.")
+        raise InputError(f"{saved.name} does not name its base model. {_NAME_BASE}")
     record = saved.record
     if record is None or record.path is None or record.name != name:
         return name
     folder = next((folder for folder in (record.path, name) if Path(folder).is_dir()), None)
     if folder is None:
-        raise InputError(
-            f"The base of {saved.name} is no longer at {record.path}. Name the base, and give the adapter beside it."
-        )
+        raise InputError(f"The base of {saved.name} is no longer at {record.path}. {_NAME_BASE}")
     return folder
 
 
