@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
-from test_families import check_logits_and_gradients
+from support.parity import check_logits_and_gradients
 from tiny import DEVICE, adapter_weights, lora, pair, saved, stock_greedy, tiny, token_lists
 
 from trainer_ext import generate, load_model
@@ -27,13 +27,18 @@ def assert_same_logits(first, second):
 
 @pytest.mark.parametrize(
     "options",
-    [{"target_modules": SEVEN, "target_parameters": None}, {"target_modules": "all-linear", "target_parameters": None},
-     {"use_rslora": True}, {"target_parameters": ["experts.down_proj"]},
-     {"target_parameters": ["experts.gate_up_proj"]},
-     {"modules_to_save": ["lm_head"]}, {"rank_pattern": {"down_proj": 40}},
-     {"target_parameters": None, "use_dora": True}],
+    [
+        {"target_modules": SEVEN, "target_parameters": None},
+        {"target_modules": "all-linear", "target_parameters": None},
+        {"use_rslora": True},
+        {"target_parameters": ["experts.down_proj"]},
+        {"target_parameters": ["experts.gate_up_proj"]},
+        {"modules_to_save": ["lm_head"]},
+        {"rank_pattern": {"down_proj": 40}},
+        {"target_parameters": None, "use_dora": True},
+    ],
     ids=lambda options: str(next(iter(options.items())))[:45],
-)  # fmt: skip
+)
 def test_options_mean_what_they_mean_in_peft(options):
     torch.manual_seed(1)
     base = tiny()
@@ -76,9 +81,14 @@ def test_dropout_applies_to_the_dense_layers_and_the_adapter_opens_in_stock_peft
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"target_modules": ["q_proj", "qkv"]}, "'qkv' matches nothing"), ({"use_dora": True}, "use_dora"),
-     ({"target_parameters": ["experts.w9"]}, "experts.w9"), ({"target_modules": "x("}, "x\\("), ({"r": 0}, "rank")],
-)  # fmt: skip
+    [
+        ({"target_modules": ["q_proj", "qkv"]}, "'qkv' matches nothing"),
+        ({"use_dora": True}, "use_dora"),
+        ({"target_parameters": ["experts.w9"]}, "experts.w9"),
+        ({"target_modules": "x("}, "x\\("),
+        ({"r": 0}, "rank"),
+    ],
+)
 def test_a_bad_config_is_refused_before_the_weights_load(tmp_path, options, message):
     folder = saved(tmp_path)
     (tmp_path / "model.safetensors").unlink()
@@ -128,8 +138,11 @@ def test_an_orientation_is_never_guessed(tmp_path):
 
 def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
     load_model(tiny(), lora()).save_pretrained(tmp_path)
-    for base, message in ((tiny(num_hidden_layers=1), "no place for"), (tiny(num_hidden_layers=3), "lacks"),
-                          (tiny(num_experts=6), "size mismatch")):  # fmt: skip
+    for base, message in (
+        (tiny(num_hidden_layers=1), "no place for"),
+        (tiny(num_hidden_layers=3), "lacks"),
+        (tiny(num_experts=6), "size mismatch"),
+    ):
         with pytest.raises(ValueError, match=message):
             load_model(base, adapter=tmp_path)
     with pytest.raises(ValueError, match="no adapter at"):

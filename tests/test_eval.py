@@ -17,15 +17,29 @@ from trainer_ext.evaluation.gate import GATES, gate_files, read_gate
 lm_eval = pytest.importorskip("lm_eval", reason="needs the eval extra")
 
 TASKS = {
-    "say": {"output_type": "generate_until", "doc_to_target": "answer", "metric_list": [{"metric": "exact_match"}],
-            "generation_kwargs": {"until": ["w7"], "max_gen_toks": 6, "do_sample": False}},
-    "pick": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0,
-             "metric_list": [{"metric": "acc"}]},
-    "guess": {"output_type": "loglikelihood", "doc_to_target": " {{answer}}",
-              "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}]},
-    "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "question",
-             "metric_list": [{"metric": "bits_per_byte"}]},
-}  # fmt: skip
+    "say": {
+        "output_type": "generate_until",
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "exact_match"}],
+        "generation_kwargs": {"until": ["w7"], "max_gen_toks": 6, "do_sample": False},
+    },
+    "pick": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": 0,
+        "metric_list": [{"metric": "acc"}],
+    },
+    "guess": {
+        "output_type": "loglikelihood",
+        "doc_to_target": " {{answer}}",
+        "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}],
+    },
+    "read": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_target": "question",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    },
+}
 
 
 @pytest.fixture(autouse=True)
@@ -93,11 +107,15 @@ def test_a_miss_fails_the_gate(stock, capsys):
 
 @pytest.mark.parametrize(
     ("name", "keys", "cause"),
-    [(("sey", "acc,none"), {}, "no task `sey`. Did you mean `say`?"), (("say", "acc,none"), {}, "no metric `acc,none`"),
-     (("pick", "acc,none"), {"rtoll": 1}, "unknown key `rtoll`"), (("pick", "acc,none"), {"limit": -1}, "`limit`"),
-     (("say", "exact_match,none"), {"gen_kwargs": "num_beams=4"}, "num_beams"),
-     (("say", "exact_match,none"), {"gen_kwargs": "max_gen_toks=0"}, "max_gen_toks must be")],
-)  # fmt: skip
+    [
+        (("sey", "acc,none"), {}, "no task `sey`. Did you mean `say`?"),
+        (("say", "acc,none"), {}, "no metric `acc,none`"),
+        (("pick", "acc,none"), {"rtoll": 1}, "unknown key `rtoll`"),
+        (("pick", "acc,none"), {"limit": -1}, "`limit`"),
+        (("say", "exact_match,none"), {"gen_kwargs": "num_beams=4"}, "num_beams"),
+        (("say", "exact_match,none"), {"gen_kwargs": "max_gen_toks=0"}, "max_gen_toks must be"),
+    ],
+)
 def test_what_is_unknown_is_named_before_the_model_loads(stock, name, keys, cause, capsys):
     assert gate({name: 0.5}, model_name="./missing", **keys) == 2
     assert cause in capsys.readouterr().err
