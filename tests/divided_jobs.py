@@ -68,6 +68,8 @@ def idle(job):
 
 
 ADAM = {"optim": "adamw_torch", "adam_epsilon": 1e-3, "learning_rate": 1e-2, "max_steps": 3, "save_strategy": "steps"}
+# The first checkpoint holds rollouts that the second step uses.
+REUSED = {"beta": 0.1, "num_iterations": 2, "max_steps": 3}
 TRAINERS = {
     "sft": lambda job: sft(job, "qwen3_moe", **ADAM, save_steps=1),
     "resumed": lambda job: sft(job, "qwen3_moe", **ADAM),
@@ -76,9 +78,9 @@ TRAINERS = {
     "stacked": lambda job: sft(job, "gpt_oss"),
     "mxfp4": lambda job: sft(job, "mxfp4"),
     "object": lambda job: sft(job, pair()[1], weight_format="fp8"),
-    "grpo": lambda job: grpo(job, "qwen3_moe", beta=0.1, num_iterations=2, max_steps=3),
-    # With that much padding, both micro-batches go through the model together.
-    "joined": lambda job: grpo(job, "qwen3_moe", gradient_accumulation_steps=2, pad_to_multiple_of=128, max_steps=1),
+    "grpo": lambda job: grpo(job, "qwen3_moe", **REUSED, save_strategy="steps", save_steps=1),
+    "grpo_resumed": lambda job: grpo(job, "qwen3_moe", **REUSED),
+    "accumulated": lambda job: grpo(job, "qwen3_moe", gradient_accumulation_steps=2, max_steps=1),
     "buckets": lambda job: grpo(job, tiny("deepseek_v3")),
     "recurrent": lambda job: grpo(job, tiny("qwen3_next")),
     "tools": tools,
@@ -108,7 +110,7 @@ def train(job):
         trainer = TRAINERS[job](job)
     assert trainer.args.world_size == RANKS
     with PATCHES.get(job, nullcontext)():
-        trainer.train(resume_from_checkpoint="sft_2/checkpoint-1" if job == "resumed" else None)
+        trainer.train({"resumed": "sft_2/checkpoint-1", "grpo_resumed": "grpo_2/checkpoint-1"}.get(job))
     trainer.save_model()
     facts = {name: logged(trainer, name) for name in ("grad_norm", "mismatch/max_logprob_gap", "tools/call_frequency")}
     torch.save({**facts, "bytes": expert_bytes(trainer.model), "read": held}, f"{job}_{RANK}_of_{RANKS}.pt")

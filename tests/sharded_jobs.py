@@ -88,7 +88,7 @@ def train(job):
     assert trainer.args.world_size == RANKS
     counted = patch.object(FSDPModule, "unshard", lambda layer: gathers.append(1) or unshard(layer))
     with PATCHES.get(job, nullcontext)(), counted:
-        trainer.train(resume_from_checkpoint=f"sft_{3 - RANKS}/checkpoint-1" if job == "resumed" else None)
+        trainer.train({"resumed": f"sft_{3 - RANKS}/checkpoint-1", "grpo_resumed": "grpo_2/checkpoint-1"}.get(job))
     trainer.save_model()
     facts = {name: logged(trainer, name) for name in ("grad_norm", "eval_loss", "mismatch/max_logprob_gap")}
     facts["greedy"] = generate(trainer.model, token_lists(5), max_new_tokens=3 + RANK).completion_ids[0][:3]

@@ -19,7 +19,7 @@ from tiny import DEVICE, exchanges, lora, saved, settings, tiny, tokenizer
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.inputs.settings import SHIPPED
 
-EQUAL = ["sft", "fp8", "nvfp4", "stacked", "mxfp4", "object", "grpo", "joined", "buckets", "recurrent", "idle"]
+EQUAL = ["sft", "fp8", "nvfp4", "stacked", "mxfp4", "object", "grpo", "accumulated", "buckets", "recurrent", "idle"]
 
 
 def launch(ranks, size, *jobs):
@@ -48,7 +48,7 @@ def test_divided_experts_train_save_resume_and_evaluate_as_one_process_does(stoc
     tasks = [{"name": task, "metrics": [{"name": name, "value": value}]} for task, (name, value) in metrics.items()]
     Path("gate.yaml").write_text(yaml.safe_dump({"model_name": "model", "include_path": "tasks", "tasks": tasks}))
 
-    launch(2, 2, *EQUAL, "tools", "refusals", "eval")
+    launch(2, 2, *EQUAL, "grpo_resumed", "tools", "refusals", "eval")
     launch(4, 2, "resumed", "grpo")
     divided_jobs.run(*EQUAL, "resumed", "eval")
 
@@ -58,6 +58,7 @@ def test_divided_experts_train_save_resume_and_evaluate_as_one_process_does(stoc
     # Each process read two of a layer's four experts, and never held the others.
     assert facts("sft", 2)["read"] == facts("stacked", 2)["read"] == [2] * 4
     assert_as_one_process("grpo", 4)
+    assert_as_one_process("grpo_resumed", 2, alone="grpo")
     for ranks in (1, 4):
         assert_as_one_process("resumed", ranks, alone="sft")
     assert min(facts("tools", 2)["tools/call_frequency"]) > 0

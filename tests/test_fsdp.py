@@ -17,7 +17,7 @@ from trainer_ext.cli import main
 from trainer_ext.inputs.settings import SHIPPED
 
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
-FROM_FILES = ["fp8", "nvfp4", "mxfp4", "grpo", "joined", "fp8_grpo"]
+FROM_FILES = ["fp8", "nvfp4", "mxfp4", "grpo", "accumulated", "fp8_grpo"]
 EQUAL = [*FROM_FILES, "object", "latent", "recurrent", "capped", "router", "mixed", "server", "colocated"]
 
 
@@ -41,7 +41,7 @@ def test_a_sharded_model_trains_saves_and_resumes_as_one_process_does(tmp_path, 
     write(tmp_path / "mxfp4", tiny("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj"))
 
     sharded_jobs.run("sft")
-    launch("sft", *EQUAL, "bf16", "resumed", "tools", "disjoint", "refusals")
+    launch("sft", *EQUAL, "bf16", "resumed", "grpo_resumed", "tools", "disjoint", "refusals")
     sharded_jobs.run(*EQUAL, "bf16", "resumed")
 
     for job in ("sft", *EQUAL):
@@ -56,6 +56,7 @@ def test_a_sharded_model_trains_saves_and_resumes_as_one_process_does(tmp_path, 
     # Each resumed the other's checkpoint.
     for ranks in (1, 2):
         assert_as_one_process("resumed", ranks, alone="sft")
+    assert_as_one_process("grpo_resumed", 2, alone="grpo")
     # A layer was sharded before the next one was read.
     assert all(facts(job, 2)["read"] == [1, 2] for job in ("sft", *FROM_FILES))
     # Two layers, gathered for each of two rollouts and for one look at the attention.

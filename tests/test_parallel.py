@@ -21,13 +21,13 @@ def test_two_ranks_train_as_one_process_does_and_resume_after_a_kill(tmp_path):
     def changes(job, rank=0, ranks=2):
         return torch.load(tmp_path / f"{job}_{rank}_of_{ranks}.pt")
 
-    jobs = "sft", "fp8", "grpo", "joined", "disjoint"
+    jobs = "sft", "fp8", "grpo", "accumulated", "disjoint"
     assert run([], *jobs) == 0
     # One rank gets SIGTERM, and both save. They resume from that, and then it is killed.
     assert run(TWO_RANKS, *jobs, "stopped", "killed") != 0
     assert time.time() - float((tmp_path / "killed_at").read_text()) < SECONDS_AFTER_A_KILL
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
-    assert run(TWO_RANKS, "refusals", "resumed") == 0
+    assert run(TWO_RANKS, "refusals", "failures", "resumed") == 0
 
     for job in jobs:
         torch.testing.assert_close(changes(job), changes(job, rank=1), atol=0, rtol=0)

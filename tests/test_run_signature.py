@@ -96,4 +96,6 @@ def test_a_checkpoint_with_no_signature_resumes_and_its_adapter_is_still_checked
         (checkpoint / name).unlink()
     with pytest.raises(InputError, match="lora_alpha was 3 and is now 6"):
         sft(tmp_path, adapter=partial(lora, lora_alpha=6)).train(True)
+    with pytest.raises(InputError, match="it trained other weights"):
+        sft(tmp_path, adapter=partial(lora, target_parameters=None)).train(True)
     assert_same_weights(finished(sft(tmp_path), resume=True), run[1])

@@ -9,8 +9,10 @@ from contextlib import suppress
 
 import pytest
 from support.runs import At, checkpoints, default_signals, grpo, one_layer, send, sft  # noqa: F401
-from tiny import even_share, exchanges
+from tiny import even_share, exchanges, saved
 
+from trainer_ext import SFTTrainer
+from trainer_ext.cli import main
 from trainer_ext.training.signals import StopSignals
 
 pytestmark = [pytest.mark.usefixtures("default_signals"), pytest.mark.filterwarnings("ignore:.*fork")]
@@ -109,3 +111,21 @@ def test_a_signal_that_also_kills_the_loaders_workers_saves(tmp_path):
     with pytest.raises(SystemExit, match="143"):
         sft(tmp_path, At("on_optimizer_step", 1, stop_all), rows=exchanges(40), **options).train()
     assert checkpoints(tmp_path) == ["checkpoint-2"]
+
+
+def test_the_command_finishes_its_final_save(tmp_path, monkeypatch):
+    save = SFTTrainer.save_model
+
+    def stopped_just_before(*args, **kwargs):
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        signal.raise_signal(signal.SIGTERM)
+        save(*args, **kwargs)
+
+    monkeypatch.setattr(SFTTrainer, "save_model", stopped_just_before)
+    monkeypatch.chdir(tmp_path)
+    saved("base", one_layer())
+    exchanges().to_json("rows.jsonl")
+    words = "sft --model_name_or_path base --dataset_name rows.jsonl --use_peft --max_steps 1 --save_strategy no"
+    with pytest.raises(SystemExit, match="143"):
+        main([*words.split(), "--output_dir", "run"])
+    assert (tmp_path / "run/adapter_model.safetensors").exists()

@@ -12,11 +12,14 @@ from unittest.mock import patch
 import pytest
 import torch
 from datasets import Dataset
-from support.runs import send
+from support import runs
+from support.runs import assert_same_weights, checkpoints, fail, finished, send
 from tiny import adapter_weights, even_share, exchanges, lora, prompts, settings, tiny, tokenizer
 from transformers import TrainerCallback, TrainerState
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trainer_ext.messages import InputError, RewardError
+from trainer_ext.training import base, ranks
 from trainer_ext.training.checkpoint_files import find_defect
 
 FOLDER, RANK, RANKS = sys.argv[1], int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -30,9 +33,9 @@ def sft(model, rows, **options):
     return SFTTrainer(model, SFTConfig(**COMMON | options), None, rows, None, tokenizer(), peft_config=lora())
 
 
-def grpo(*callbacks, **options):
+def grpo(*callbacks, reward=even_share, **options):
     config = GRPOConfig(**COMMON | options, num_generations=4, max_completion_length=8, num_iterations=2)
-    return GRPOTrainer(tiny(), even_share, config, prompts(), None, tokenizer(), None, [*callbacks], peft_config=lora())
+    return GRPOTrainer(tiny(), reward, config, prompts(), None, tokenizer(), None, [*callbacks], peft_config=lora())
 
 
 def disjoint():
@@ -82,11 +85,40 @@ def refusals():
             trainer.train(resume_from_checkpoint=True)
 
 
+def failures():
+    """Each failure reaches both processes, which save what they can."""
+    folder = Path(FOLDER, "failures")
+    # Three steps make an epoch, so the run resumes in the second one.
+    options = {"per_device_train_batch_size": 2, "max_steps": 6, "ddp_find_unused_parameters": False}
+    unbroken = finished(runs.sft(folder, **options))
+    with pytest.raises(KeyError):
+        runs.sft(folder, fail("on_step_begin", 4, KeyError()), **options).train()
+    assert checkpoints(folder) == ["checkpoint-4"]
+
+    full_disk = patch("torch.save", side_effect=OSError("No space left on device")) if RANK == 0 else nullcontext()
+    with full_disk, pytest.raises(InputError, match="checkpoint-5 could not be written"):
+        runs.sft(folder, **options, **runs.EVERY_STEP).train(True)
+    assert_same_weights(finished(runs.sft(folder, **options), resume=True), unbroken)
+
+    def fragile(trainer_state, **columns):
+        assert (RANK, trainer_state.global_step) != (1, 2)
+        return even_share(**columns)
+
+    with pytest.raises(RewardError, match="fragile raised AssertionError"):
+        runs.grpo(folder, reward=fragile, **options).train()
+    assert checkpoints(folder) == ["checkpoint-2"]
+
+    # A step that takes too long after a signal is given up.
+    with patch.object(base, "MAX_SECONDS_TO_FINISH_STEP", 0), pytest.raises(SystemExit):
+        runs.sft(folder, *[send("on_substep_end", 1)] * RANK, gradient_accumulation_steps=3, **options).train()
+    assert checkpoints(folder) == ["checkpoint-1"]
+
+
 JOBS = {
     "sft": lambda: sft(tiny(), exchanges(24)),
     "fp8": lambda: sft(tiny(), exchanges(24), weight_format="fp8"),
     "grpo": grpo,
-    "joined": lambda: grpo(gradient_accumulation_steps=2, pad_to_multiple_of=128, max_steps=1),
+    "accumulated": lambda: grpo(gradient_accumulation_steps=2, pad_to_multiple_of=128, max_steps=1),
     "disjoint": disjoint,
     "stopped": lambda: grpo(*[send("on_step_begin", 0)] * RANK),
     "killed": lambda: grpo(*[Kill()] * RANK),
@@ -94,15 +126,14 @@ JOBS = {
 }
 
 for job in sys.argv[2:]:
-    if job == "refusals":
-        refusals()
+    if job in ("refusals", "failures"):
+        {"refusals": refusals, "failures": failures}[job]()
         continue
     trainer = JOBS[job]()
     assert trainer.args.world_size == RANKS
-    before, forwards = adapter_weights(trainer.model), []
-    trainer.model.get_input_embeddings().register_forward_hook(
-        lambda *_, seen=forwards: seen.append(torch.is_grad_enabled())
-    )
+    before = adapter_weights(trainer.model)
+    if job == "killed":
+        ranks.MAX_MEETING_SECONDS = 1
     with stopped_on_a_slow_disk() if job == "stopped" else nullcontext():
         trainer.train(resume_from_checkpoint=job in ("killed", "resumed"))
     changes = {name: value - before[name] for name, value in adapter_weights(trainer.model).items()}

@@ -24,7 +24,7 @@ from .rollout.generation import (
     vocabulary_size,
 )
 from .rollout.sampling import Row, Sampling
-from .training.base import TrainerBase, bound, default_output_dir
+from .training.base import bound, default_output_dir
 from .training.checks import without_long_prompts
 from .training.grpo_checks import check_grpo
 from .training.grpo_resume import GRPOResume
@@ -37,7 +37,7 @@ from .training.vllm_setup import check_for_vllm, colocate, connect
 from .update.forward import can_pack, score
 
 
-class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
+class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
     """Takes the arguments of `trl.GRPOTrainer`, with the same meaning."""
 
     # TRL's attributes that are set again here.
@@ -130,7 +130,7 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
         if images and any(images):
-            if self._peers.size > 1 or self._served:
+            if self.parallel.peers.size > 1 or self._served:
                 raise InputError("Prompts with images do not work with expert_parallel_size or use_vllm.")
             say_once("Prompts with images generate through transformers' cache, which is slower.")
             return super()._generate_single_turn(prompt_ids, images, *args, **kwargs)
@@ -147,7 +147,7 @@ class GRPOTrainer(TrainerBase, GRPOResume, trl.GRPOTrainer):
 
     def _roll_out(self, rows: list[Row]) -> bool:
         """False if no process that shares our experts has a row."""
-        if not self._peers.any(rows):
+        if not self.parallel.peers.any(rows):
             return False
         cache, kept = getattr(self.args, "kv_cache_dtype", "auto"), self._turns.kept if rows else None
         progress = not self.args.disable_tqdm and self.is_local_process_zero()

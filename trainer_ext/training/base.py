@@ -6,7 +6,7 @@ import itertools
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from accelerate.data_loader import DataLoaderDispatcher
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_utils import TrainOutput, has_length
 from transformers.utils import PushInProgress
 
@@ -31,6 +32,7 @@ from .graphed import Graphed
 from .last_step import LastWholeStep
 from .model_files import has_adapter
 from .output_dir import OutputDirectory, check_writable
+from .parallel_strategy import ShardedStrategy
 from .ranks import Ranks
 from .record import write_record
 from .redacted_arguments import RedactingCallbackHandler, redacted_arguments
@@ -63,6 +65,8 @@ class TrainerBase(Graphed, ModelSetup):
     args: Any
     callback_handler: Any
     push_in_progress: Any
+    # What the trainer changes during a step, before the optimizer. A run that stops within one puts these back.
+    step_attributes: tuple[str, ...] = ()
     _memory_advice = "per_device_train_batch_size (and raise gradient_accumulation_steps), max_length or the LoRA rank"
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "TrainerBase":
@@ -81,7 +85,7 @@ class TrainerBase(Graphed, ModelSetup):
         self.checkpointer = Checkpointer(self.args, self.ranks)
         self.step_timer = StepTimer(self.args.device)
         self.gradient_guard = GradientGuard()
-        self._last_step = LastWholeStep(self, getattr(self, "step_attributes", ()))
+        self._last_step = LastWholeStep(self, self.step_attributes)
         self._epoch_start: EpochStart | None = None
 
     # A run
@@ -193,11 +197,20 @@ class TrainerBase(Graphed, ModelSetup):
         self.step_timer.start()
         return super().training_step(*args, **kwargs)
 
+    def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> AbstractContextManager[Any]:
+        return self.parallel.autocast() or super().autocast_smart_context_manager(*args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor | None:
+        # Shards are clipped in `_get_grad_norm`, which runs whether or not `max_grad_norm` is set.
+        return None if isinstance(self.parallel, ShardedStrategy) else super()._clip_grad_norm(model)
+
     def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
         """Runs between backward and the optimizer."""
         # A reward that swallowed a stop may have returned anything, so its step must not be applied.
         self.stop_signals.check()
         self.stop_signals.hold()
+        if isinstance(self.parallel, ShardedStrategy):
+            grad_norm = self.parallel.clip_gradients(self.model)
         norm = super()._get_grad_norm(model, grad_norm)
         self.gradient_guard.check(model, norm, self.state.global_step + 1, self.accelerator.scaler is not None)
         return norm
@@ -268,6 +281,8 @@ class TrainerBase(Graphed, ModelSetup):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         args = self.args
         folder = Path(output_dir or args.output_dir)
+        if isinstance(self.parallel, ShardedStrategy):
+            state_dict = self.parallel.full_state_dict(self.model)
         with self.checkpointer.writing(folder):
             if args.should_save and not self.checkpointer.in_save:
                 self.output_directory.before_saving_model(folder)
@@ -278,8 +293,14 @@ class TrainerBase(Graphed, ModelSetup):
                 self.args = args
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not isinstance(self.parallel, ShardedStrategy):
+            with self.checkpointer.writing(output_dir):
+                return super()._save_optimizer_and_scheduler(output_dir)
+        state = self.parallel.full_optimizer_state(self.model, self.optimizer)
         with self.checkpointer.writing(output_dir):
-            super()._save_optimizer_and_scheduler(output_dir)
+            if self.args.should_save:
+                torch.save(state, Path(output_dir, OPTIMIZER_NAME))
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Runs last before transformers marks the checkpoint complete."""
@@ -317,7 +338,11 @@ class TrainerBase(Graphed, ModelSetup):
             load_full_weights(self.model, self.state.best_model_checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and isinstance(self.parallel, ShardedStrategy):
+            self.parallel.load_optimizer_state(self.model, self.optimizer, Path(checkpoint, OPTIMIZER_NAME))
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint:
             reapply_schedule(self.lr_scheduler)
 

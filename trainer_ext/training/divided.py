@@ -1,65 +1,90 @@
-"""Training with divided experts. DDP averages the dense adapters; the experts' are handled here."""
+"""Expert parallel training. DDP averages the dense adapters, and the experts' are handled here."""
 
 from datetime import timedelta
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch import distributed as dist
+from transformers import Trainer, TrainingArguments
 
 from ..layers.experts import experts_modules, peers_of
 from ..layers.lora import shares
-from ..layers.peers import ALONE, Group, Peers
+from ..layers.peers import ALONE, Group
+from ..loading.divide import refuse_partial_saves
 from ..messages import InputError
-from .parts import InParts, Part, check_for_parts
+from .parallel_strategy import ShardedStrategy, ShardSpec, check_shardable
 
 
-def peers_for(given: dict[str, Any]) -> Peers:
-    """From a trainer's arguments."""
-    args, model = given["args"], given["model"]
-    size, held = getattr(args, "expert_parallel_size", 1), peers_of(model) if isinstance(model, nn.Module) else ALONE
-    if held.size not in (1, size):
-        raise InputError(f"This model's experts are divided among {held.size} processes. Set expert_parallel_size so.")
-    if size < 1 or args.world_size % size:
-        raise InputError(
-            f"expert_parallel_size={size} must divide the number of processes, and the launch gave {args.world_size}."
-            " Start it with `accelerate launch --multi_gpu --num_processes N`."
-        )
-    if size == 1:
-        return ALONE
-    check_for_parts(given, "expert_parallel_size")
-    return held if held.size == size else Group(size, args.device, timedelta(seconds=args.ddp_timeout))
+class ExpertParallel(ShardedStrategy):
+    """The experts and their adapters are divided within each group of `expert_parallel_size` processes."""
+
+    peers: Group
+
+    def __init__(self, args: TrainingArguments, peers: Group) -> None:
+        super().__init__(args)
+        self.peers = peers
+        self.group = peers.group
+
+    @classmethod
+    def if_requested(cls, given: dict[str, Any]) -> "ExpertParallel | None":
+        """Return the strategy if a trainer's arguments ask for it. What it cannot honor is refused."""
+        args = given["args"]
+        size = getattr(args, "expert_parallel_size", 1)
+        held = peers_of(given["model"]) if isinstance(given["model"], nn.Module) else ALONE
+        if held.size not in (1, size):
+            raise InputError(
+                f"This model's experts are divided among {held.size} processes. Set expert_parallel_size so."
+            )
+        if size < 1 or args.world_size % size:
+            raise InputError(
+                f"expert_parallel_size={size} must divide the number of processes, and the launch gave"
+                f" {args.world_size}. Start it with `accelerate launch --multi_gpu --num_processes N`."
+            )
+        if size == 1:
+            return None
+        check_shardable(given, "expert_parallel_size")
+        if isinstance(held, Group) and held.size == size:
+            return cls(args, held)
+        return cls(args, Group(size, args.device, timedelta(seconds=args.ddp_timeout)))
+
+    def prepare(self, trainer: Trainer, by_name: bool) -> None:
+        super().prepare(trainer, by_name)
+        model = trainer.model
+        divided = _divided_parameters(model)
+        model._ddp_params_and_buffers_to_ignore += divided
+        _check_trained(model, set(divided))
+        refuse_partial_saves(model)
+
+    def shard_specs(self, model: nn.Module) -> dict[Tensor, ShardSpec]:
+        return {**shares(model)}
+
+    def reduce_gradients(self, model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+        divided = shares(model)
+        gradients = {weight: weight.grad for weight in model.parameters() if weight.grad is not None}
+        of_experts = [gradient for weight, gradient in gradients.items() if weight in divided]
+        of_dense_layers = [gradient for weight, gradient in gradients.items() if weight not in divided]
+        # Each holds the sum over its group's tokens. DDP's rule is the mean over all processes.
+        for gradient in of_experts:
+            if self.args.world_size > self.peers.size:
+                dist.all_reduce(gradient, group=self.peers.replicas)
+            gradient /= self.args.world_size
+        return of_experts, of_dense_layers
 
 
-def divided_parameters(model: nn.Module) -> list[str]:
-    """Those that differ from process to process."""
+def _divided_parameters(model: nn.Module) -> list[str]:
+    """Return the names of the weights that differ from process to process."""
     own = {weight for _, module in experts_modules(model) if "peers" in vars(module) for weight in module.parameters()}
     adapters = shares(model)
     return [name for name, weight in model.named_parameters() if weight in own or weight in adapters]
 
 
-def check_trained(model: nn.Module) -> None:
+def _check_trained(model: nn.Module, divided: set[str]) -> None:
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    divided, adapters = set(divided_parameters(model)), shares(model)
-    if other := next((name for name in trained if name in divided and trained[name] not in adapters), None):
-        raise InputError(f"With expert_parallel_size, the experts train only through LoRA, and {other} is trainable.")
+    adapters = shares(model)
+    for name, weight in trained.items():
+        if name in divided and weight not in adapters:
+            raise InputError(
+                f"With expert_parallel_size, the experts train only through LoRA, and {name} is trainable."
+            )
     if trained.keys() <= divided:
         raise InputError("With expert_parallel_size, DDP needs a dense layer to train too. Add to `target_modules`.")
-
-
-class Divided(InParts):
-    _peers = ALONE
-
-    def _parts(self) -> dict[Tensor, Part]:
-        return {**super()._parts(), **shares(self.model)}
-
-    def _averaged_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
-        if not isinstance(peers := self._peers, Group):
-            return super()._averaged_gradients()
-        divided, trained = shares(self.model), [each for each in self.model.parameters() if each.grad is not None]
-        own, dense = ([each.grad for each in trained if (each in divided) == side] for side in (True, False))
-        # Each holds the sum over its group's tokens. DDP's rule is the mean over all processes.
-        for grad in own:
-            if self.args.world_size > peers.size:
-                torch.distributed.all_reduce(grad, group=peers.replicas)
-            grad /= self.args.world_size
-        return own, dense

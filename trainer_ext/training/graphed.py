@@ -12,6 +12,7 @@ from ..loading.estimate import GRAPH_ROOM
 from ..messages import say_once
 from ..replay.layers import LayerGraphs
 from ..update.forward import base_model
+from .parallel_strategy import ParallelStrategy, ShardedStrategy
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -20,14 +21,15 @@ else:
 
 
 class Graphed(Trainer):
-    _holders: Any
+    parallel: ParallelStrategy
 
     @cached_property
     def _layer_graphs(self) -> dict[str, LayerGraphs]:
         """By use. Decided once, and the same way whether or not the run was resumed."""
         if not (getattr(self.args, "layer_graphs", True) and ops.has_graphs(self.args.device)):
             return {}
-        if self._holders or self.args.n_gpu > 1 or self.is_deepspeed_enabled or self.args.torch_compile:
+        sharded = isinstance(self.parallel, ShardedStrategy)
+        if sharded or self.args.n_gpu > 1 or self.is_deepspeed_enabled or self.args.torch_compile:
             say_once(
                 "A divided or compiled model's layers do not run from CUDA graphs: small batches wait for the host."
             )

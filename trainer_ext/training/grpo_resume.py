@@ -2,36 +2,27 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..messages import InputError, say_once
-from .checkpoint_files import ENTROPY_STATE, REFERENCE_MODEL
-from .ranks import Ranks
+from .base import TrainerBase
+from .checkpoint_files import ENTROPY_STATE, REFERENCE_MODEL, read_json
 from .rewards import RewardGuard
-from .step_metrics import StepTimer
-
-if TYPE_CHECKING:
-    from trl import GRPOTrainer
-else:
-    GRPOTrainer = object
 
 ROLLOUTS_VERSION = 1
 
 
-class GRPOResume(GRPOTrainer):
-    """Goes between `TrainerBase` and TRL's trainer."""
-
-    # What TRL changes during a step, before the optimizer. A run that stops in the middle of one puts these back.
+class GRPOResume(TrainerBase):
     step_attributes = ("_step", "_buffered_inputs", "entropy_coef", "_last_world_entropy", "_entropy_window_stats")
 
-    ranks: Ranks
-    step_timer: StepTimer
     reward_funcs: list[Any]
     _buffered_inputs: Any
     _step: int
+    entropy_coef: float
+    _last_world_entropy: float
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
         functions = self.reward_funcs
@@ -52,22 +43,31 @@ class GRPOResume(GRPOTrainer):
         return Path(folder, f"rollouts_{self.args.process_index}_of_{self.args.world_size}.pt")
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Also save the rollouts that later steps will use. Generated again, they would come from a newer policy."""
+        with self.checkpointer.writing(output_dir):
+            self._save_rollouts(Path(output_dir))
+            if self.use_adaptive_entropy and self.args.should_save:
+                # TRL writes this only after the checkpoint is marked complete, and the older ones are deleted.
+                control = {"entropy_coef": self.entropy_coef, "last_world_entropy": self._last_world_entropy}
+                Path(output_dir, ENTROPY_STATE).write_text(json.dumps(control), encoding="utf-8")
+            if self.args.sync_ref_model and self.args.should_save:
+                torch.save(self.ref_model.state_dict(), Path(output_dir, REFERENCE_MODEL))
         super()._save_rng_state(output_dir)
+
+    def _save_rollouts(self, folder: Path) -> None:
+        """Save the rollouts that later steps will use. Generated again, they would come from a newer policy."""
         period = self.args.steps_per_generation * self.num_iterations
         batches = self._buffered_inputs if self._step % period else []
         state = {"format_version": ROLLOUTS_VERSION, "step": self._step, "period": period, "batches": batches or []}
-        torch.save(state, self._rollouts_file(output_dir))
-        if self.use_adaptive_entropy and self.args.should_save:
-            # TRL writes this only after the checkpoint is marked complete, and the older ones are deleted.
-            control = {"entropy_coef": self.entropy_coef, "last_world_entropy": self._last_world_entropy}
-            Path(output_dir, ENTROPY_STATE).write_text(json.dumps(control), encoding="utf-8")
-        if self.args.sync_ref_model and self.args.should_save:
-            torch.save(self.ref_model.state_dict(), Path(output_dir, REFERENCE_MODEL))
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save(state, self._rollouts_file(folder))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         self._buffered_inputs = None
+        if checkpoint and self.use_adaptive_entropy and (control := read_json(Path(checkpoint, ENTROPY_STATE))):
+            # TRL's own loading is not reached when the optimizer's state is sharded.
+            self.entropy_coef = control["entropy_coef"]
+            self._last_world_entropy = control["last_world_entropy"]
         if checkpoint and self.args.sync_ref_model:
             self._load_reference_model(Path(checkpoint, REFERENCE_MODEL))
         if checkpoint and self.args.ignore_data_skip:

@@ -12,6 +12,7 @@ from typing import Any
 from accelerate.data_loader import SeedableRandomSampler
 from datasets import Dataset, IterableDataset
 from peft import PeftModel
+from safetensors import safe_open
 from torch import nn
 from torch.utils.data import DataLoader, SequentialSampler
 from transformers import PreTrainedModel, TrainingArguments, set_seed
@@ -23,6 +24,7 @@ from ..messages import InputError, say_once
 from ..redaction import redact
 from .checkpoint_files import read_json, read_resume_state, step_of
 from .data_position import batch_sampler_of, sampler_of
+from .model_files import FULL_WEIGHTS, matching
 from .rng import preserved_rng
 
 # Enough rows to tell two data sets apart, and few enough that long ones are read in about a second.
@@ -77,7 +79,8 @@ class RunSignature:
     """Holds only what JSON can, and nothing that is compared depends on paths, devices or the parallel strategy."""
 
     adapter: dict[str, Any]
-    trained_weights: int
+    trained_weights: int  # A checksum of their names.
+    lora_tensors: int
     base: dict[str, Any]  # The fields of a BaseRecord.
     config: dict[str, Any]
     optimizer: dict[str, Any]
@@ -104,10 +107,12 @@ def describe_run(
     settings = _plain(redact({name: getattr(args, name, None) for name in compared}))
     if settings.get("loss_type") == "chunked_nll":
         settings["loss_type"] = "nll"
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     rows = _first_rows(args, dataset, dataloader)
     return RunSignature(
         adapter=_without(_plain(adapter), _FREE_ADAPTER_KEY),
-        trained_weights=_checksum([name for name, weight in model.named_parameters() if weight.requires_grad]),
+        trained_weights=_checksum(trained),
+        lora_tensors=len([name for name in trained if ".lora_" in name]),
         base={**_plain(redact(vars(record))), "fingerprint": record.fingerprint},
         config=_without(_plain(model.config.to_dict()), _FREE_CONFIG_KEY),
         optimizer=optimizer,
@@ -133,9 +138,7 @@ def check_resume(checkpoint: Path, run: RunSignature, max_steps: int, exact: boo
         saved = RunSignature(**state["signature"])
     else:
         say_once(f"{checkpoint} does not record its base model, data or settings, so they are not checked.")
-        config = read_json(checkpoint / "adapter_config.json")
-        scale = {key: config[key] for key in _ADAPTER_SCALE_KEYS if key in config} if config else run.adapter
-        saved = replace(run, adapter=scale)
+        saved = _assume_same_run(checkpoint, run)
     if not run.adapter and not run.settings.get("beta") and run.base["path"] == str(checkpoint.absolute()):
         # With no adapter and no reference model, the checkpoint can be its own base.
         saved = replace(saved, base=run.base)
@@ -148,6 +151,20 @@ def check_resume(checkpoint: Path, run: RunSignature, max_steps: int, exact: boo
         )
 
 
+def _assume_same_run(checkpoint: Path, run: RunSignature) -> RunSignature:
+    """Return `run`, but for what the weights of a checkpoint with no signature show."""
+    if matching(checkpoint, FULL_WEIGHTS):
+        return replace(run, adapter={})
+    config = read_json(checkpoint / "adapter_config.json")
+    weights = checkpoint / "adapter_model.safetensors"
+    if config is None or not weights.exists():
+        return run
+    with safe_open(weights, "pt") as file:
+        names = file.keys()
+    scale = {key: config[key] for key in _ADAPTER_SCALE_KEYS if key in config}
+    return replace(run, adapter=scale, lora_tensors=len([name for name in names if ".lora_" in name]))
+
+
 def _other_model(saved: RunSignature, run: RunSignature) -> str | None:
     if bool(saved.adapter) != bool(run.adapter):
         return "it holds an adapter, and this run has none" if saved.adapter else "it was trained without an adapter"
@@ -155,7 +172,7 @@ def _other_model(saved: RunSignature, run: RunSignature) -> str | None:
         return differences[0]
     if change := _changed(saved.adapter, run.adapter) or _changed(saved.config, run.config):
         return change
-    if saved.trained_weights != run.trained_weights:
+    if (saved.trained_weights, saved.lora_tensors) != (run.trained_weights, run.lora_tensors):
         return "it trained other weights, as with other `target_modules`"
     return _changed(saved.optimizer, run.optimizer)
 

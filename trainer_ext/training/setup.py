@@ -3,16 +3,13 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import LoraConfig, PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, set_seed
 
-from ..formats.tensor import QuantisedTensor
-from ..layers.peers import Group
-from ..loading.divide import refuse_partial_saves
 from ..loading.model import load_with_saved_adapter, prepare_adapter
 from ..loading.model_card import describe_base_in_card
 from ..loading.origin import current_record, origin_of, unwrap_adapter
@@ -22,8 +19,14 @@ from ..loading.processor import load_processing_class
 from ..loading.request import LoadRequest, resolve_request
 from ..messages import InputError, say_once
 from .added_tokens import add_template_tokens
-from .divided import Divided, check_trained, divided_parameters, peers_for
-from .sharded import Sharded, wants_fsdp
+from .divided import ExpertParallel
+from .parallel_strategy import ParallelStrategy
+from .sharded import FSDP2
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+else:
+    Trainer = object
 
 
 class _NotAlreadyInstantiated(logging.Filter):
@@ -33,7 +36,7 @@ class _NotAlreadyInstantiated(logging.Filter):
         return "already instantiated" not in record.getMessage()
 
 
-class ModelSetup(Sharded, Divided):
+class ModelSetup(Trainer):
     def _load_and_init(self, init: Callable[..., None], given: dict[str, Any], **tokenizer_options: Any) -> None:
         """Load the model our way, let TRL add a new adapter, and put the result on our ops.
 
@@ -44,11 +47,11 @@ class ModelSetup(Sharded, Divided):
         by_name = isinstance(request.base, str)
         # To these checks, a saved adapter is as good as a new one.
         checked = {**given, "peft_config": request.adapter.config} if request.adapter else given
-        fsdp = wants_fsdp(checked)
-        self._peers = peers_for(checked)
-        self._holders = self._peers.group if isinstance(self._peers, Group) else None
+        self.parallel = FSDP2.if_requested(checked) or ExpertParallel.if_requested(checked) or ParallelStrategy(args)
         set_seed(args.seed)
-        model, config, dropout = load_with_saved_adapter(request, given["peft_config"], args.device, self._peers, fsdp)
+        model, config, dropout = load_with_saved_adapter(
+            request, given["peft_config"], args.device, self.parallel.peers, self.parallel.defers_layers
+        )
         if given["processing_class"] is None:
             given["processing_class"] = _processing_class(model, request, given, tokenizer_options)
         if isinstance(config, LoraConfig) and getattr(args, "chat_template_path", None):
@@ -70,14 +73,7 @@ class ModelSetup(Sharded, Divided):
             _copy_reference_adapter(self.model)
         else:
             _prepare_full_fine_tune(self.model, getattr(self, "ref_model", None), request)
-        if fsdp:
-            self._shard()
-        elif torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.model._ddp_params_and_buffers_to_ignore = _not_broadcast(self.model, by_name)
-        if self._peers.size > 1:
-            check_trained(self.model)
-        if self._holders:
-            refuse_partial_saves(self.model)
+        self.parallel.prepare(self, by_name)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)
@@ -136,12 +132,3 @@ def _copy_reference_adapter(model: PeftModel) -> None:
     for name, weight in weights.items():
         if ".modules_to_save.ref." in name:
             weight.data.copy_(weights[name.replace(".modules_to_save.ref.", ".modules_to_save.default.")])
-
-
-def _not_broadcast(model: nn.Module, by_name: bool) -> list[str]:
-    """Return the weights that DDP must not broadcast at its start. Every process has read the same checkpoint."""
-    return divided_parameters(model) + [
-        name
-        for name, weight in model.named_parameters()
-        if isinstance(weight, QuantisedTensor) or (by_name and not weight.requires_grad)
-    ]

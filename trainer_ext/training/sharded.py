@@ -6,22 +6,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from peft import LoraConfig
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributed as dist
+from transformers import Trainer
 
 from ..backends.device import fsdp_launch, read_weights_in_every_process
 from ..layers.peers import stacked
 from ..layers.shards import sharded_layers
+from ..loading.divide import refuse_partial_saves
 from ..loading.shard import is_sharded, shard
 from ..messages import InputError
-from .parts import InParts, Part, check_for_parts
+from .parallel_strategy import ShardedStrategy, ShardSpec, check_shardable
 
 HOW_TO_LAUNCH = "Start it on GPUs, with `accelerate launch --use_fsdp --fsdp_version 2 --num_processes N`."
 
 
-def wants_fsdp(given: dict[str, Any]) -> bool:
-    """From a trainer's arguments and the launch. What FSDP cannot honour is refused."""
+def _wants_fsdp(given: dict[str, Any]) -> bool:
+    """Return whether a trainer's arguments or the launch ask for FSDP, and check its settings if so."""
     args, model = given["args"], given["model"]
     settings = args.fsdp_plugin_args
     version = settings["fsdp_version"] if settings else fsdp_launch()
@@ -33,7 +36,7 @@ def wants_fsdp(given: dict[str, Any]) -> bool:
         raise InputError("`fsdp` must be version 2. Set fsdp_version to 2 in the launch, or `version` in fsdp_config.")
     if getattr(args, "expert_parallel_size", 1) != 1:
         raise InputError("FSDP and expert_parallel_size do not work together. Leave one of them out.")
-    check_for_parts(given, "FSDP")
+    check_shardable(given, "FSDP")
     _check_adapter(given["peft_config"], by_name=not isinstance(model, torch.nn.Module))
     if not dist.is_initialized():
         raise InputError(f"`fsdp` is asked for, and the launch gave one process with no process group. {HOW_TO_LAUNCH}")
@@ -116,51 +119,62 @@ def whole_adapter(model: Any, wanted: bool) -> Iterator[None]:
         yield
 
 
-class Sharded(InParts):
-    _fsdp = False
-    is_fsdp_enabled: bool
+class FSDP2(ShardedStrategy):
+    """The decoder layers' frozen matrices and LoRA factors are sharded by rows over all the processes."""
 
-    def _shard(self) -> None:
-        if not self.accelerator.is_fsdp2:
-            mode = self.accelerator.distributed_type.value
+    defers_layers = True
+    _accelerator: Accelerator
+
+    @classmethod
+    def if_requested(cls, given: dict[str, Any]) -> "FSDP2 | None":
+        """Return the strategy if a trainer's arguments or the launch ask for it. What it cannot honor is refused."""
+        return cls(given["args"]) if _wants_fsdp(given) else None
+
+    def prepare(self, trainer: Trainer, by_name: bool) -> None:
+        accelerator = trainer.accelerator
+        if not accelerator.is_fsdp2:
+            mode = accelerator.distributed_type.value
             raise InputError(f"`fsdp` is asked for, and accelerate would run {mode} in its place. {HOW_TO_LAUNCH}")
-        if self.accelerator.parallelism_config:
+        if accelerator.parallelism_config:
             raise InputError("`parallelism_config` is not supported. FSDP shards over all the processes.")
-        shard(self.model, self.args.device)
-        self.accelerator.state.fsdp_plugin.auto_wrap_policy = None  # It would look for classes that FSDP has renamed.
-        for weight in self._trained_whole():
+        assert dist.group.WORLD is not None
+        self.group = dist.group.WORLD
+        self._accelerator = accelerator
+        shard(trainer.model, self.args.device)
+        accelerator.state.fsdp_plugin.auto_wrap_policy = None  # It would look for classes that FSDP has renamed.
+        for weight in _trained_whole(trainer.model):
             dist.broadcast(weight.data, 0)
-        self.model.register_load_state_dict_pre_hook(_keep_own_rows)
+        trainer.model.register_load_state_dict_pre_hook(_keep_own_rows)
+        refuse_partial_saves(trainer.model)
         # transformers would gather the base to save an adapter, or save nothing, and write checkpoints in a layout
         # that only FSDP reads.
-        self._fsdp, self._holders, self.is_fsdp_enabled = True, dist.group.WORLD, False
+        trainer.is_fsdp_enabled = False
 
-    def _trained_whole(self) -> list[Tensor]:
-        return [weight for weight in self.model.parameters() if weight.requires_grad and not is_sharded(weight)]
+    def autocast(self) -> AbstractContextManager[Any]:
+        # accelerate would have FSDP cast the weights instead, which would round the adapter and ruin the codes.
+        return self._accelerator.autocast()
 
-    def _parts(self) -> dict[Tensor, Part]:
-        if not self._fsdp:
-            return super()._parts()
-        return {
-            each: Rows(each) for name, each in self.model.named_parameters() if ".lora_" in name and is_sharded(each)
-        }
+    def shard_specs(self, model: nn.Module) -> dict[Tensor, ShardSpec]:
+        named = model.named_parameters()
+        return {weight: Rows(weight) for name, weight in named if ".lora_" in name and is_sharded(weight)}
 
-    def _piece(self, tensor: Any) -> Tensor:
-        return _padded(tensor) if self._fsdp else super()._piece(tensor)
+    def local_tensor(self, shard: Tensor) -> Tensor:
+        return _padded(shard)
 
-    def _averaged_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
-        if not self._fsdp:
-            return super()._averaged_gradients()
-        common = []
-        for weight in self._trained_whole():
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    def reduce_gradients(self, model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+        # FSDP has averaged the shards' gradients, and leaves the other weights alone.
+        replicated = []
+        for weight in _trained_whole(model):
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
             dist.all_reduce(weight.grad)
-            common.append(weight.grad.div_(self.args.world_size))
-        return [each.grad.to_local() for each in self._parts() if each.grad is not None], common  # type: ignore[attr-defined]
+            replicated.append(weight.grad.div_(self.args.world_size))
+        gradients: list[Any] = [weight.grad for weight in self.shard_specs(model) if weight.grad is not None]
+        return [gradient.to_local() for gradient in gradients], replicated
 
-    def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> AbstractContextManager[Any]:
-        """accelerate would have FSDP cast the weights instead, which would round the adapter and ruin the codes."""
-        return self.accelerator.autocast() if self._fsdp else super().autocast_smart_context_manager(*args, **kwargs)
+
+def _trained_whole(model: nn.Module) -> list[Tensor]:
+    return [weight for weight in model.parameters() if weight.requires_grad and not is_sharded(weight)]
 
 
 def _keep_own_rows(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
