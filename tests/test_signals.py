@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 from support.runs import At, checkpoints, default_signals, grpo, one_layer, send, sft  # noqa: F401
-from tiny import even_share, exchanges, saved
+from tiny import DEVICE, even_share, exchanges, saved
 
 from trainer_ext import SFTTrainer
 from trainer_ext.cli import main
@@ -35,6 +35,24 @@ def test_a_forked_child_can_be_terminated(delay):
         status = child.exitcode
         child.kill()
     assert status == -signal.SIGTERM
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a forked child cannot use the GPU")
+def test_a_forked_child_that_exits_writes_no_checkpoint(tmp_path):
+    parent = os.getpid()
+
+    def fork():
+        child = os.fork()
+        if not child:
+            sys.exit()
+        os.waitpid(child, 0)
+
+    try:
+        sft(tmp_path, At("on_step_begin", 1, fork), max_steps=2).train()
+    finally:
+        if os.getpid() != parent:
+            os._exit(0)
+    assert not checkpoints(tmp_path)
 
 
 def test_a_stop_that_a_reward_swallows_still_stops_before_its_step_is_applied(tmp_path):

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import itertools
+import os
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -91,6 +92,7 @@ class TrainerBase(Graphed, ModelSetup):
     # A run
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        process_id = os.getpid()
         # One process stops at once. Several can only save together, so they stop where they can agree on it.
         with self.stop_signals.deferred(), self._last_step:
             try:
@@ -102,7 +104,9 @@ class TrainerBase(Graphed, ModelSetup):
                         self._stop_if_signaled()
                 return output
             except BaseException as error:
-                self._after_failure(error)
+                # A child that the user's code forked comes through here if it calls exit().
+                if os.getpid() == process_id:
+                    self._after_failure(error)
                 raise
             finally:
                 self._drop_decode_graphs()
