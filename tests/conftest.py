@@ -1,4 +1,5 @@
 import os
+import tempfile
 from importlib.util import find_spec
 
 import pytest
@@ -10,6 +11,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if find_spec("triton"):
         skip_idle_work()
+# Data files are cached, and no test may write to the user's own cache.
+DATASETS_CACHE = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["HF_DATASETS_CACHE"] = DATASETS_CACHE.name
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 import pytest
+import torch
 from support.runs import At, checkpoints, default_signals, grpo, one_layer, send, sft  # noqa: F401
 from tiny import DEVICE, even_share, exchanges, saved
 
@@ -147,3 +148,13 @@ def test_the_command_finishes_its_final_save(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="143"):
         main([*words.split(), "--output_dir", "run"])
     assert (tmp_path / "run/adapter_model.safetensors").exists()
+
+
+def test_a_stop_inside_a_router_leaves_nothing_behind_for_the_next_run(tmp_path):
+    trainer = grpo(tmp_path, model=one_layer("gpt_oss"), max_steps=1)
+    router = trainer.model.get_base_model().model.layers[0].mlp.router
+    hook = router.register_forward_pre_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    hook.remove()
+    assert not torch.overrides.has_torch_function((torch.zeros(1),))

@@ -9,6 +9,8 @@ import trl
 from torch import Tensor
 
 from .configs import GRPOConfig
+from .inputs.chat_template import ChatTemplate
+from .inputs.convert import convert_chat_prompts
 from .layers.shards import gathered, layer_by_layer
 from .loading.patch import adopt
 from .messages import InputError, say_once
@@ -54,6 +56,8 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
         given = bound(trl.GRPOTrainer.__init__, args, kwargs)
         config = given["args"] = given["args"] or GRPOConfig(default_output_dir(given["model"], "GRPO"))
         how = check_grpo(config, given)
+        given["train_dataset"] = convert_chat_prompts(given["train_dataset"], "The training data set")
+        given["eval_dataset"] = convert_chat_prompts(given["eval_dataset"], "The evaluation data set")
         if use_vllm := config.use_vllm:
             check_for_vllm(given, how)
         server = connect(config) if use_vllm and config.vllm_mode == "server" else None
@@ -62,6 +66,7 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
             self._load_and_init(trl.GRPOTrainer.__init__, given, truncation_side="left", padding_side="left")
         finally:
             config.use_vllm = use_vllm
+        self._template = ChatTemplate(self.processing_class, self.chat_template)
         self._served = None
         if use_vllm:
             engine = server or colocate(config, self.model, how)
@@ -93,6 +98,10 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
         # TRL takes each prompt's tools from the environment that is named here.
         self._batch_environments = [row.get("environment") if self._multi_environment else None]
         return len(self._tokenize_prompts([row["prompt"]])[0][0])
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        kwargs = {"tools": self.tools or None, **self.chat_template_kwargs}
+        return super()._tokenize_prompts([self._template.adapt_prompt(prompt, **kwargs) for prompt in prompts])
 
     def _generate(self, prompts: list[Any]) -> Any:
         mode = "train" if self.model.training else "eval"

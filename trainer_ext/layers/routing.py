@@ -54,10 +54,14 @@ def current_routing() -> Routing | None:
 
 @contextmanager
 def routed(routing: Routing) -> Iterator[Routing]:
+    already_open = len(routing.open_modes)
     token = _current.set(routing)
     try:
         yield routing
     finally:
+        # torch runs no forward hook after KeyboardInterrupt or SystemExit, so a router may have left its mode open.
+        while len(routing.open_modes) > already_open:
+            routing.open_modes.pop().__exit__(None, None, None)
         _current.reset(token)
 
 
