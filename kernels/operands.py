@@ -1,78 +1,126 @@
-"""What the expert op is given. Shapes: E experts, R rank."""
+"""The types that the ops take: weights, adapters, activations and the device.
+
+Shapes in this package: T tokens, E experts, R LoRA rank. A GEMM is [M, K] x [K, N], and a weight is stored as
+[E, N, K] for the forward pass. A dense layer is the case E = 1.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What the kernels need to know about a GPU."""
+
+    name: str
+    shared_memory: int  # Bytes that one program may use.
+    native_fp8: bool = False  # Whether it has the E4M3 type.
+    hopper: bool = False  # Whether to use the Hopper GEMM and programmatic dependent launch (PDL).
+    num_sms: int = 132  # The default is the H100's.
+
+
 class Lora(NamedTuple):
-    """Adds `scale * (x @ a[e].T) @ b[e]`, with `a` [E, R, in] and `b` [E, R, out]."""
+    """An adapter that adds `scale * (x @ a[e].T) @ b[e]`, with `a` [E, R, K] and `b` [E, R, N].
+
+    As in vLLM, the product with `a` is the shrink, and the one with `b` the expand.
+    """
 
     a: Tensor
     b: Tensor
     scale: float
 
-    def packed(self, dtype: torch.dtype) -> "Lora":
-        """The contiguous form that the kernels read. Tensors already in that form are not copied."""
-        a, b = (t.to(dtype, memory_format=torch.contiguous_format).contiguous() for t in (self.a, self.b))
+    def contiguous(self, dtype: torch.dtype) -> "Lora":
+        """Return the form that the kernels read. Tensors already in that form are not copied."""
+        a = self.a.to(dtype, memory_format=torch.contiguous_format).contiguous()
+        b = self.b.to(dtype, memory_format=torch.contiguous_format).contiguous()
         return Lora(a, b, self.scale)
 
     def transposed(self) -> "Lora":
+        """Return the adapter of the transposed weight, for an input gradient."""
         return Lora(self.b, self.a, self.scale)
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A stack of frozen matrices, logically [E, out, in], as it is stored.
+    """A stack of frozen matrices, logically [E, N, K], as it is stored.
 
-    `out` is `parts` equal matrices (gate, then up), and each part has its own scales.
+    N is `parts` equal matrices (gate, then up), and each part has its own scales.
 
-    format  data                     scale                                       part_scale
-    plain   float [E, out, in]
-    fp8     E4M3 [E, out, in]        fp32 [E, parts * row blocks, column blocks]
-    nvfp4   E2M1 [E, out, in / 2]    E4M3 [E, out, in / 16]                      fp32 [E, parts]
-    mxfp4   E2M1 [E, out, in / 2]    E8M0 [E, out, in / 32]
+    format  data                scale                                     global_scale
+    plain   float [E, N, K]
+    fp8     E4M3 [E, N, K]      fp32 [E, parts * N blocks, K blocks]
+    nvfp4   E2M1 [E, N, K / 2]  E4M3 [E, N, K / 16]                       fp32 [E, parts]
+    mxfp4   E2M1 [E, N, K / 2]  E8M0 [E, N, K / 32]
 
-    Codes and one-byte scales are held as uint8, with the first of two E2M1 codes in the low nibble.
+    Quantized data and one-byte scales are held as uint8, with the first of two E2M1 values in the low nibble.
     `block` is the rows and columns that one scale covers.
     """
 
     data: Tensor
     format: str = "plain"
     scale: Tensor | None = None
-    part_scale: Tensor | None = None
+    global_scale: Tensor | None = None
     block: tuple[int, int] = (1, 1)
     parts: int = 1
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        experts, rows, columns = self.data.shape
-        return experts, rows, columns * (2 if self.format.endswith("fp4") else 1)
+        """The logical shape, (E, N, K)."""
+        num_experts, n, stored_k = self.data.shape
+        return num_experts, n, 2 * stored_k if self.format.endswith("fp4") else stored_k
 
     def tensors(self) -> dict[str, Tensor]:
-        """The codes and whichever scales the format has, by field."""
+        """Return the data and whichever scales the format has, by field name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Weight":
-        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors().items()}
-        return replace(self, **changed)
+        """Return a copy with `change` applied to each tensor."""
+        return replace(
+            self,
+            data=change(self.data),
+            scale=None if self.scale is None else change(self.scale),
+            global_scale=None if self.global_scale is None else change(self.global_scale),
+        )
 
 
 class Projection(NamedTuple):
+    """A frozen linear layer, or one for each expert, with its adapter."""
+
     weight: Weight
     lora: Lora | None = None
-    bias: Tensor | None = None  # [E, out]
+    bias: Tensor | None = None  # [E, N]
+
+    @property
+    def lora_rank(self) -> int:
+        """The adapter's rank, or 0 without one."""
+        return 0 if self.lora is None else self.lora.a.shape[1]
+
+    def with_contiguous_lora(self, dtype: torch.dtype) -> "Projection":
+        """Return the projection with its adapter in the form that the kernels read."""
+        if self.lora is None:
+            return self
+        return Projection(self.weight, self.lora.contiguous(dtype), self.bias)
+
+    def without_bias(self) -> "Projection":
+        return Projection(self.weight, self.lora)
+
+    def lora_tensors(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Return the adapter's A and B, as inputs for an autograd function."""
+        if self.lora is None:
+            return None, None
+        return self.lora.a, self.lora.b
 
 
 @dataclass(frozen=True)
 class Activation:
-    """One of the activations that the kernels fuse.
+    """One of the activations that the kernels fuse. Calling it runs the PyTorch reference.
 
     swiglu   silu(gate) * up, with all gate columns before the up columns
-    clamped  gpt-oss: g * sigmoid(alpha * g) * (u + 1), clamped to `limit`, with gate and up interleaved
+    clamped  gpt-oss: gate * sigmoid(alpha * gate) * (up + 1), clamped to `limit`, with gate and up interleaved
     relu2    relu(x) ** 2, with no gate
     """
 
@@ -84,14 +132,17 @@ class Activation:
     def gated(self) -> bool:
         return self.kind != "relu2"
 
-    def __call__(self, pre: Tensor) -> Tensor:
+    def __call__(self, preact: Tensor) -> Tensor:
         if self.kind == "relu2":
-            return pre.relu().square()
+            return preact.relu().square()
         if self.kind == "swiglu":
-            gate, up = pre.chunk(2, -1)
+            gate, up = preact.chunk(2, -1)
             return torch.nn.functional.silu(gate) * up
-        gate, up = pre[..., ::2].clamp(max=self.limit), pre[..., 1::2].clamp(-self.limit, self.limit)
+        gate = preact[..., ::2].clamp(max=self.limit)
+        up = preact[..., 1::2].clamp(-self.limit, self.limit)
         return gate * torch.sigmoid(self.alpha * gate) * (up + 1)
 
 
-NO_ACTIVATION = Activation("none")
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """Return whether an op on these tensors must prepare for a backward pass."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from .codes import E4M3, E4M3_MAX
+from .quant.quant_ref import E4M3, E4M3_MAX
 
 PAGE = 16
 BUNDLE = 8

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch_triton import admit_next, follow, overlapped, wait
+from .launch import gdc_launch_dependents, gdc_wait, gdc_wait_and_launch_dependents, pdl_options
+from .operands import DeviceInfo
 from .pages import BUNDLE, LayerPages, PagedRows, Pool
 from .pages import PAGE as PAGE_TOKENS
-from .tiles import Chip
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 MOST_SPLITS, FEW_ROWS = 16, 64
@@ -46,10 +46,10 @@ def _store(
     key, value, address, table, shared, lengths, starts, offset, page_bytes, table_width,
     key_token, key_head, value_token, value_head,
     HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, BLOCK: tl.constexpr, STORED: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """One program stores one head of one new token."""
-    follow(OVERLAP)
+    gdc_wait_and_launch_dependents(USE_PDL)
     row, head = tl.program_id(1), tl.program_id(2)
     token, end = tl.load(starts + row).to(tl.int64) + tl.program_id(0), tl.load(starts + row + 1)
     if token >= end:
@@ -77,7 +77,7 @@ def _attend(
     table_width, query_token, query_head, scale, window, splits, slots,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, STORED: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr,
-    LATENT: tl.constexpr, OVERLAP: tl.constexpr,
+    LATENT: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """One program takes BLOCK_M (token, query head) pairs of one key head of one row, over one split of its keys.
 
@@ -89,9 +89,9 @@ def _attend(
     FP8: tl.constexpr = STORED.primitive_bitwidth == 8
     block, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     head, row = tl.program_id(1), tl.program_id(2)
-    EARLY: tl.constexpr = OVERLAP and bundles is not None
-    wait(OVERLAP and not EARLY)
-    admit_next(OVERLAP)
+    EARLY: tl.constexpr = USE_PDL and bundles is not None
+    gdc_wait(USE_PDL and not EARLY)
+    gdc_launch_dependents(USE_PDL)
     if bundles is None:
         first = tl.load(starts + row)
         new = tl.load(starts + row + 1) - first
@@ -100,7 +100,7 @@ def _attend(
         row = first
     # Whatever follows takes this launch's end for the end of the one before, so one program always waits.
     if tl.program_id(0) + head + tl.program_id(2) + new == 0:
-        wait(EARLY)
+        gdc_wait(EARLY)
     if block * BLOCK_M >= new * GROUP:
         return
     pair = block * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -159,7 +159,7 @@ def _attend(
         total, peak = total * decay + tl.sum(shares, 1), new_peak
         mixed = tl.dot(shares.to(dtype), v.to(dtype), mixed * decay[:, None], input_precision="ieee")
 
-    wait(EARLY)
+    gdc_wait(EARLY)
     at, total = (token * HEADS * GROUP + own_head) * slots + split, tl.maximum(total, 1e-30)
     mask = valid[:, None] & (value_column < VALUE)[None, :]
     tl.store(out + at[:, None] * VALUE + value_column[None, :], mixed / total[:, None], mask)
@@ -171,10 +171,10 @@ def _attend(
 def _merge(
     parts, split_totals, bundled, out, splits, slots,
     HEADS: tl.constexpr, VALUE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """One program weighs the splits of BLOCK_H heads of one token."""
-    follow(OVERLAP)
+    gdc_wait_and_launch_dependents(USE_PDL)
     first = tl.program_id(0).to(tl.int64) * BLOCK_H
     vector, split = first + tl.arange(0, BLOCK_H)[:, None, None], tl.arange(0, BLOCK_S)[None, :, None]
     column = tl.arange(0, BLOCK)[None, None, :]
@@ -196,7 +196,7 @@ def _merge(
 
 def paged_attention(
     query: Tensor, key: Tensor, value: Tensor, pool: Pool, layer: LayerPages, rows: PagedRows,
-    scale: float, window: int | None = None, sinks: Tensor | None = None, *, chip: Chip,
+    scale: float, window: int | None = None, sinks: Tensor | None = None, *, device_info: DeviceInfo,
 ) -> Tensor:  # fmt: skip
     """Store the new keys and values, and attend causally. Inputs and result are [tokens, heads, width]."""
     query, key, value = (t if t.stride(2) == 1 else t.contiguous() for t in (query, key, value))
@@ -206,7 +206,7 @@ def paged_attention(
     where = pool.address, rows.table, rows.shared, rows.lengths, rows.starts, layer.offset
     stored = tl.float8e4nv if layer.dtype.itemsize == 1 else DTYPES[layer.dtype]
     shape = {"HEADS": layer.heads, "KEY": layer.key_width, "VALUE": layer.value_width, "STORED": stored}
-    overlap = overlapped(chip.hopper)
+    overlap = pdl_options(device_info.hopper)
     _store[rows.most_new, count, layer.heads](
         key, value, *where, pool.page_bytes, rows.table.stride(0), *key.stride()[:2], *value.stride()[:2],
         **shape, BLOCK=max(block_key, block_value), num_warps=1, **overlap,
@@ -214,7 +214,7 @@ def paged_attention(
 
     decoding, token_bytes = rows.most_new == 1, (block_key + block_value) * query.itemsize
     tallest, block_n = 16 if token_bytes > 1024 else 64, 64
-    while block_n > 16 and (3 * block_n + tallest) * token_bytes > chip.shared_memory:
+    while block_n > 16 and (3 * block_n + tallest) * token_bytes > device_info.shared_memory:
         block_n //= 2
     # Programs split the keys: few rows could not fill the chip, and more would leave its last wave half empty.
     own_programs, shared_programs = (1024, 64) if count > FEW_ROWS else (256, 128)
@@ -240,7 +240,7 @@ def paged_attention(
         )  # fmt: skip
 
     # Reading the page table takes stages too: only five keep a second block of keys in flight.
-    deep = decoding and chip.hopper and token_bytes <= 512 and layer.dtype.itemsize == 2
+    deep = decoding and device_info.hopper and token_bytes <= 512 and layer.dtype.itemsize == 2
     attend(None, count, rows.most_new, 16 if decoding else tallest, splits, 5 if deep else 3)
     if bundles is not None:
         block_m = min(tallest, max(16, triton.next_power_of_2(BUNDLE * group)))

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from interpreter import skip_idle_work
+from support.interpreter import skip_idle_work
 
 # Triton reads this when it is imported. Without a GPU, the kernels run in its interpreter.
 if not torch.cuda.is_available():

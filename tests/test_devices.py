@@ -117,7 +117,7 @@ def test_deepgemm_is_not_touched_on_a_b200_that_has_it(tmp_path, monkeypatch):
 
 
 def test_only_the_capability_table_compares_capabilities():
-    files = [*(ROOT / "trainer_ext").rglob("*.py"), *(ROOT / "kernels").glob("*.py")]
+    files = [*(ROOT / "trainer_ext").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
     pattern = r"get_device_capability|\.major\b|\.capability(\[\d\])? *([<>]|[=!]=| in )"
     assert {f.name for f in files if re.search(pattern, f.read_text(encoding="utf-8"))} == {
         "capabilities.py",

@@ -29,7 +29,7 @@ from tiny import (
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, generate, load_model
 from trainer_ext.formats.tensor import QuantisedTensor
-from trainer_ext.kernels.codes import decode
+from trainer_ext.kernels.quant.quant_ref import dequantize
 
 E4M3 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -136,7 +136,7 @@ def test_modelopt_nvfp4_as_published(tmp_path, own_file):
     held = assert_trains_like(tmp_path, reference)
     gate_up = next(weight for name, weight in held.items() if "layers.1." in name and "gate_up" in name)
     assert torch.equal(gate_up.data[2, 48:].cpu(), tensors[f"{EXPERT}.weight"])
-    assert gate_up.part_scale[2, 0] != gate_up.part_scale[2, 1].item() == tensors[f"{EXPERT}.weight_scale_2"].item()
+    assert gate_up.global_scale[2, 0] != gate_up.global_scale[2, 1].item() == tensors[f"{EXPERT}.weight_scale_2"].item()
 
 
 def test_ungated_nvfp4_experts_of_nemotron(tmp_path):
@@ -209,7 +209,7 @@ def decoded_copy(model, family):
     plain = tiny(family, intermediate_size=96, moe_intermediate_size=96)
     for name, parameter in model.named_parameters():
         if isinstance(parameter, QuantisedTensor):
-            stack = torch.stack([decode(parameter.stored, e) for e in range(len(parameter.stored.data))])
+            stack = torch.stack([dequantize(parameter.stored, e) for e in range(len(parameter.stored.data))])
             target = plain.get_parameter(name)
             stack = (stack.mT if family == "gpt_oss" and target.ndim == 3 else stack).reshape(target.shape)
             assert (stack - target).norm() < {"fp8": 0.03}.get(parameter.stored.format, 0.14) * target.norm()

@@ -9,15 +9,15 @@ import pytest
 import torch
 from datasets import Dataset
 from huggingface_hub import snapshot_download
-from kernel_cases import Layer, projection
 from peft import LoraConfig, PeftModel
+from support.kernel_cases import MoECase, random_projection
 from tiny import DEVICE, adapter_weights, chat_tokenizer, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer, load_model
 from trainer_ext.cli import main
-from trainer_ext.kernels.codes import encode
 from trainer_ext.kernels.operands import Activation, Weight
+from trainer_ext.kernels.quant.quant_ref import quantize
 
 GSM8K = Path(__file__).parents[2] / "shared/data/gsm8k"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -149,15 +149,15 @@ def test_the_kernels_match_their_twin_on_granites_experts(granite_slice, format)
     if DEVICE.type == "cpu":
         pytest.skip("needs a GPU")
     up, down = (
-        projection(*stack.shape, 16, x.dtype)._replace(
-            weight=Weight(stack) if format == "plain" else encode(stack, format, parts)
+        random_projection(*stack.shape, 16, x.dtype)._replace(
+            weight=Weight(stack) if format == "plain" else quantize(stack, format, parts)
         )
         for stack, parts in zip(stacks, (2, 1), strict=True)
     )
-    layer = Layer(x.requires_grad_(), ids, weights.requires_grad_(), up, down, Activation())
+    layer = MoECase(x.requires_grad_(), ids, weights.requires_grad_(), up, down, Activation())
     assert (ids < 4).sum() > 100
-    layer.check(layer.triton(), layer.twin())
-    layer.check(layer.triton())
+    layer.check(layer.run_kernels(), layer.run_reference())
+    layer.check(layer.run_kernels())
 
 
 @pytest.mark.gpu

@@ -146,8 +146,8 @@ def test_the_experts_skip_the_rows_that_pad_a_large_batch(monkeypatch):
     monkeypatch.setattr(decoder, "MOST_UNMASKED", 2)
     monkeypatch.setattr(ops, "has_graphs", lambda _: True)
     monkeypatch.setattr(engine.Decoder, "_step_and_capture", engine.Decoder._step)
-    experts = ops.experts
-    monkeypatch.setattr(ops, "experts", lambda x, ids, *rest: given_ids.append(ids) or experts(x, ids, *rest))
+    experts = ops.fused_moe
+    monkeypatch.setattr(ops, "fused_moe", lambda x, ids, *rest: given_ids.append(ids) or experts(x, ids, *rest))
     assert generate(ours, lists, max_new_tokens=6).completion_ids == [stock_greedy(stock, ids, 6) for ids in lists]
     assert (given_ids[-1] < stock.config.num_experts).sum(1).tolist() == [2, 2, 2, 0]
 

@@ -13,7 +13,7 @@ from trl.generation import vllm_client
 from vllm_stand_in import StandIn
 
 from trainer_ext import GRPOConfig, GRPOTrainer, load_model
-from trainer_ext.kernels.codes import decode
+from trainer_ext.kernels.quant.quant_ref import dequantize
 from trainer_ext.messages import ServerError
 from trainer_ext.rollout.sampling import Row, Sampling
 from trainer_ext.training import policy_check, served
@@ -42,7 +42,7 @@ def test_the_server_samples_from_each_steps_policy(tmp_path, format, temperature
     theirs = model()
     for name, weight in load_model(model(), weight_format=format).named_parameters():
         if stored := getattr(weight, "stored", None):
-            values = torch.stack([decode(stored, expert) for expert in range(len(stored.data))])
+            values = torch.stack([dequantize(stored, expert) for expert in range(len(stored.data))])
             theirs.get_parameter(name).data.copy_(values.view(weight.shape))
     with StandIn(theirs, processed_logprobs=temperature != 1) as server:
         trainer = build(tmp_path, server.url, weight_format=format, temperature=temperature)

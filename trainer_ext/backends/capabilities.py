@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..kernels.tiles import Chip
+from ..kernels.operands import DeviceInfo
 from ..messages import InputError, say_once
 from .device import Device
 
@@ -107,7 +107,7 @@ def require_fp8_hardware(device: Device, setting: str, instead: str) -> None:
         raise InputError(f"{setting} needs the E4M3 type, which {device} is not known to have. Use {instead}.")
 
 
-def chip(device: Device) -> Chip:
+def device_info(device: Device) -> DeviceInfo:
     row = capability(device)
-    shared_memory, processors = device.shared_memory or row.shared_memory, device.processors or Chip.processors
-    return Chip(device.name, shared_memory, row.native_fp8, row.hopper, processors)
+    shared_memory, processors = device.shared_memory or row.shared_memory, device.processors or DeviceInfo.num_sms
+    return DeviceInfo(device.name, shared_memory, row.native_fp8, row.hopper, processors)

@@ -1,29 +1,36 @@
-"""Send each operation to its Triton kernel or to its PyTorch twin, as the capability table says."""
+"""Send each op to its Triton kernel or to its PyTorch reference, as the capability table says.
 
-from collections.abc import Callable
+Kernels are imported on first use, because Triton may not be installed.
+"""
+
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import draw as draw_twin
-from ..kernels import experts_torch, packed, pages, rotary
-from ..kernels.operands import Activation, Projection, Weight
-from ..kernels.tables import load_tiles
-from ..kernels.tiles import Chip, Shape, Tiles
+from ..kernels import linear_ref, packed, pages, rope_ref, sampling_ref
+from ..kernels.gemm.config import ConfigTable, LayerShape
+from ..kernels.gemm.tables import load_config_table
+from ..kernels.moe import fused_moe_ref
+from ..kernels.operands import Activation, DeviceInfo, Projection
 from ..messages import say_once
-from .capabilities import capability, chip, choose_backend
+from .capabilities import capability, choose_backend, device_info
 from .device import detect, user_tables
 
 if TYPE_CHECKING:
-    from ..kernels.experts_triton import Launcher
+    from ..kernels.gemm.dispatch import GemmDispatcher
 
-_rehearsals: set[Any] = set()
+# Smaller matrices are those of toy models, which are left to compile only the kernels that they use.
+MIN_WEIGHTS_FOR_WARMUP = 2**18
+
+_warmed_up: set[Hashable] = set()
 
 
 @cache
 def uses_triton(device: torch.device) -> bool:
+    """Return whether the kernels run on `device`. If not, log why."""
     found = detect(device)
     choice = choose_backend(found, "bf16")
     if choice.backend == "torch":
@@ -32,72 +39,87 @@ def uses_triton(device: torch.device) -> bool:
 
 
 def has_graphs(device: torch.device) -> bool:
+    """Return whether the ops can be captured in CUDA graphs on `device`."""
     return uses_triton(device) and capability(detect(device)).graphs
 
 
 @cache
-def _chip(device: torch.device) -> Chip:
-    return chip(detect(device))
+def _device_info(device: torch.device) -> DeviceInfo:
+    return device_info(detect(device))
 
 
 def table_format(weight_format: str, dtype: torch.dtype) -> str:
+    """Return the format that names the tile table of such weights, in a model of `dtype`."""
     if weight_format in ("plain", "bf16"):
         return "fp32" if dtype == torch.float32 else "bf16"
     return weight_format
 
 
-def _launcher(x: Tensor, weight: Weight, experts: int, width: int, depth: int, fp8_activations: bool) -> "Launcher":
-    from ..kernels.experts_triton import Launcher
-
-    shape = Shape(experts, width, depth, table_format(weight.format, x.dtype))
-    return Launcher(_tiles(shape, x.device, x.itemsize), fp8_activations)
-
-
 @cache
-def _tiles(shape: Shape, device: torch.device, itemsize: int) -> Tiles:
-    return load_tiles(shape, _chip(device), itemsize, user_tables())
+def _config_table(shape: LayerShape, device: torch.device, itemsize: int) -> ConfigTable:
+    return load_config_table(shape, _device_info(device), itemsize, user_tables())
 
 
-def _rehearsed(op: Callable[..., Tensor], side: Projection, x: Tensor, *rest: Any, **unrehearsed: Any) -> Tensor:
-    """Toy layers are left to compile what they use."""
-    shape, lora = side.weight.data.shape, side.lora
-    kind = shape, side.weight.format, x.dtype, lora and lora.a.shape, torch.is_grad_enabled(), rest[-1].fp8_activations
-    if kind not in _rehearsals:
-        _rehearsals.add(kind)
-        if shape[1] * shape[2] >= 2**18:
-            from ..kernels.rehearsal import rehearse
+def _gemm_dispatcher(x: Tensor, shape: LayerShape, fp8_activations: bool) -> "GemmDispatcher":
+    from ..kernels.gemm.dispatch import GemmDispatcher
 
-            rehearse(op, x, *rest)
-    return op(x, *rest, **unrehearsed)
+    return GemmDispatcher(_config_table(shape, x.device, x.itemsize), fp8_activations)
 
 
-def experts(
-    x: Tensor, ids: Tensor, weights: Tensor, up: Projection, down: Projection, activation: Activation,
-    fp8_activations: bool = False, before_output: Callable[[], None] | None = None,
-) -> Tensor:  # fmt: skip
+def _needs_warmup(x: Tensor, projection: Projection, fp8_activations: bool) -> bool:
+    """Return true the first time that a layer of this kind runs, with or without gradients."""
+    weight, lora, _ = projection
+    shape = weight.data.shape
+    lora_shape = lora.a.shape if lora else None
+    kind = shape, weight.format, lora_shape, x.dtype, fp8_activations, torch.is_grad_enabled()
+    if kind in _warmed_up:
+        return False
+    _warmed_up.add(kind)
+    return shape[1] * shape[2] >= MIN_WEIGHTS_FOR_WARMUP
+
+
+def fused_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+    fp8_activations: bool = False,
+    before_output: Callable[[], None] | None = None,
+) -> Tensor:
+    """Apply the routed experts to `x` [T, hidden]. `kernels/moe/fused_moe.py` describes the op."""
     if not uses_triton(x.device):
-        return experts_torch.experts(x, ids, weights, up, down, activation, fp8_activations)
-    from ..kernels import experts_triton
+        return fused_moe_ref.fused_moe(x, topk_ids, topk_weights, up, down, activation, fp8_activations)
+    from ..kernels.moe.fused_moe import fused_moe as op
 
-    count, _, width = down.weight.shape
+    num_experts, _, intermediate_size = down.weight.shape
+    shape = LayerShape(num_experts, intermediate_size, format=table_format(down.weight.format, x.dtype))
     with torch.accelerator.device_index(x.device.index):
-        run = _launcher(x, down.weight, count, width, 0, fp8_activations)
-        operands = x, ids, weights, up, down, activation, run
-        return _rehearsed(experts_triton.experts, up, *operands, before_output=before_output)
+        gemm = _gemm_dispatcher(x, shape, fp8_activations)
+        if _needs_warmup(x, up, fp8_activations):
+            from ..kernels.warmup import warmup
+
+            warmup(op, x, topk_ids, topk_weights, up, down, activation, gemm)
+        return op(x, topk_ids, topk_weights, up, down, activation, gemm, before_output)
 
 
-def dense(x: Tensor, projection: Projection, fp8_activations: bool = False) -> Tensor:
-    """A frozen projection with one matrix, on [..., in]."""
-    rows, (_, width, depth) = x.reshape(-1, x.shape[-1]), projection.weight.shape
-    if uses_triton(x.device):
-        from ..kernels import experts_triton
+def linear(x: Tensor, projection: Projection, fp8_activations: bool = False) -> Tensor:
+    """Apply a frozen dense projection and its adapter, from [..., K] to [..., N]."""
+    _, n, k = projection.weight.shape
+    tokens = x.reshape(-1, x.shape[-1])
+    if not uses_triton(x.device):
+        return linear_ref.linear(tokens, projection, fp8_activations).view(*x.shape[:-1], n)
+    from ..kernels.linear import linear as op
 
-        with torch.accelerator.device_index(x.device.index):
-            run = _launcher(x, projection.weight, 0, width, depth, fp8_activations)
-            y = _rehearsed(experts_triton.dense, projection, rows, projection, run)
-    else:
-        y = experts_torch.projector(projection, fp8_activations)(rows, 0)
-    return y.view(*x.shape[:-1], width)
+    shape = LayerShape(0, n, k, table_format(projection.weight.format, x.dtype))
+    with torch.accelerator.device_index(x.device.index):
+        gemm = _gemm_dispatcher(x, shape, fp8_activations)
+        if _needs_warmup(x, projection, fp8_activations):
+            from ..kernels.warmup import warmup
+
+            warmup(op, tokens, projection, gemm)
+        return op(tokens, projection, gemm).view(*x.shape[:-1], n)
 
 
 def paged_attention(device: torch.device) -> Callable[..., Tensor]:
@@ -105,67 +127,75 @@ def paged_attention(device: torch.device) -> Callable[..., Tensor]:
         return pages.paged_attention
     from ..kernels import pages_triton
 
-    return partial(pages_triton.paged_attention, chip=_chip(device))
+    return partial(pages_triton.paged_attention, device_info=_device_info(device))
 
 
-def draw(scores: Tensor, keys: Tensor, positions: Tensor) -> Tensor:
-    if not uses_triton(scores.device):
-        return draw_twin.draw(scores, keys, positions)
-    from ..kernels import draw_triton
-
-    with torch.accelerator.device_index(scores.device.index):
-        return draw_triton.draw(scores, keys, positions)
-
-
-def log_totals(scores: Tensor) -> Tensor:
-    if not uses_triton(scores.device):
-        return scores.logsumexp(1)
-    from ..kernels import draw_triton
-
-    with torch.accelerator.device_index(scores.device.index):
-        return draw_triton.log_totals(scores)
-
-
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, norms: rotary.Norms | None) -> tuple[Tensor, Tensor]:
-    if not uses_triton(query.device):
-        return rotary.rotate(query, key, cos, sin, norms)
-    from ..kernels import rotary_triton
-
-    with torch.accelerator.device_index(query.device.index):
-        return rotary_triton.rotate(query, key, cos, sin, norms, _chip(query.device))
-
-
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if torch.is_grad_enabled() or not uses_triton(x.device):
-        return torch.rms_norm(x, weight.shape, weight, epsilon)
-    from ..kernels import norm_triton
-
-    with torch.accelerator.device_index(x.device.index):
-        return norm_triton.rms_norm(x, weight, epsilon, _chip(x.device))
-
-
-def sum_and_norm(x: Tensor, addend: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """For a GPU that runs the kernels."""
-    from ..kernels import norm_triton
-
-    with torch.accelerator.device_index(x.device.index):
-        return norm_triton.sum_and_norm(x, addend, weight, epsilon, _chip(x.device))
-
-
-def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """For a GPU that runs the kernels."""
-    from ..kernels import top_k_triton
-
-    with torch.accelerator.device_index(scores.device.index):
-        return top_k_triton.top_k(scores, k)
-
-
-def route(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """For a GPU that runs the kernels."""
-    from ..kernels import router_triton
+def gumbel_max_sample(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Sample a token from each row of softmax(`logits`), as a function of its seed and position."""
+    if not uses_triton(logits.device):
+        return sampling_ref.gumbel_max_sample(logits, seeds, positions)
+    from ..kernels import sampling
 
     with torch.accelerator.device_index(logits.device.index):
-        return router_triton.route(logits, *rest)
+        return sampling.gumbel_max_sample(logits, seeds, positions)
+
+
+def logsumexp(logits: Tensor) -> Tensor:
+    """Return `logits.logsumexp(1)`, without gradients."""
+    if not uses_triton(logits.device):
+        return logits.logsumexp(1)
+    from ..kernels import sampling
+
+    with torch.accelerator.device_index(logits.device.index):
+        return sampling.logsumexp(logits)
+
+
+def rope(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, qk_norm: rope_ref.QKNorm | None
+) -> tuple[Tensor, Tensor]:
+    """Apply the optional QK-norm and then RoPE to [T, heads, head_dim]."""
+    if not uses_triton(query.device):
+        return rope_ref.rope(query, key, cos, sin, qk_norm)
+    from ..kernels.rope import rope as op
+
+    with torch.accelerator.device_index(query.device.index):
+        return op(query, key, cos, sin, qk_norm, _device_info(query.device))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Apply RMSNorm. Our kernel has no backward pass, so torch's runs whenever gradients are enabled."""
+    if torch.is_grad_enabled() or not uses_triton(x.device):
+        return torch.rms_norm(x, weight.shape, weight, eps)
+    from ..kernels.rms_norm import rms_norm as op
+
+    with torch.accelerator.device_index(x.device.index):
+        return op(x, weight, eps, _device_info(x.device))
+
+
+def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return `x + residual` and its RMSNorm, without gradients. The device must run the kernels."""
+    from ..kernels.rms_norm import fused_add_rms_norm as op
+
+    with torch.accelerator.device_index(x.device.index):
+        return op(x, residual, weight, eps, _device_info(x.device))
+
+
+def topk(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Return `scores.topk(top_k)` for [T, E], without gradients. The device must run the kernels."""
+    from ..kernels.moe import router
+
+    with torch.accelerator.device_index(scores.device.index):
+        return router.topk(scores, top_k)
+
+
+def topk_softmax(
+    logits: Tensor, top_k: int, renormalize: bool, dtype: torch.dtype, forced_ids: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the routing weights, their experts, and the router's own choice. The device must run the kernels."""
+    from ..kernels.moe import router
+
+    with torch.accelerator.device_index(logits.device.index):
+        return router.topk_softmax(logits, top_k, renormalize, dtype, forced_ids)
 
 
 @cache

@@ -9,8 +9,8 @@ from ..backends.capabilities import FORMATS, capability_of_name, choose_backend
 from ..backends.defaults import safe_defaults
 from ..backends.device import Device, default_device, detect, user_tables
 from ..backends.versions import versions
-from ..kernels.tables import find_table
-from ..kernels.tiles import Shape
+from ..kernels.gemm.config import LayerShape
+from ..kernels.gemm.tables import find_table
 from ..messages import InputError
 
 GIB = 2**30
@@ -58,11 +58,11 @@ def _report(options: Namespace) -> dict[str, Any]:
         )
     else:
         # Qwen3-30B-A3B's experts and query projection.
-        shapes = [Shape(*sizes, format.replace("auto", "bf16")) for sizes in ((128, 768, 0), (0, 4096, 2048))]
+        shapes = [LayerShape(*sizes, format.replace("auto", "bf16")) for sizes in ((128, 768, 0), (0, 4096, 2048))]
     tables: dict[str, Any] = {}
     for shape in shapes:
         match = find_table(shape, device.name, user_tables())
-        name = "experts" if shape.experts else f"dense N={shape.width},K={shape.depth}"
+        name = "experts" if shape.num_experts else f"dense N={shape.n},K={shape.k}"
         tables.setdefault(name, {"file": match.path and match.path.name, "match": match.kind})
     # With no model named, the rules for FP8 models are the ones to show.
     rules = safe_defaults(device, format.replace("auto", "fp8"))

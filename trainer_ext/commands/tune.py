@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..backends.capabilities import chip, choose_backend
+from ..backends.capabilities import choose_backend, device_info
 from ..backends.device import default_device, detect, user_tables
 from ..loading.estimate import weight_formats
 from ..loading.source import read_source
@@ -23,7 +23,7 @@ def run(options: Namespace) -> None:
         raise InputError(f"The tables' folder cannot be made: {error}. TRAINER_EXT_TABLES names another.") from error
     model = source.skeleton()
     layers = layers_of(model, weight_formats(source, model, format), options.ranks)
-    tables = [Table.open(each, chip(detect(device)), user_tables()) for each in layers]
+    tables = [Table.open(each, device_info(detect(device)), user_tables()) for each in layers]
     tune(tables, device)
     for table in tables:
         print(f"{table.path}: {table.gain():.2f}x the heuristic's speed (the geometric mean over steps and sizes)")

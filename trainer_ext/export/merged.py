@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from ..kernels.codes import decode, encode
+from ..kernels.quant.quant_ref import dequantize, quantize
 from ..layers.lora import ParamWrapper
 from ..loading.accounting import check_checkpoint
 from ..loading.adapters import SavedAdapter
@@ -200,15 +200,15 @@ class _Merge:
         dtype = torch.float32 if self._stays_fp32(name) else self.trained_dtype
         if self.scheme and self.checkpoint.dtype(stored.key) in CODE_TYPES:
             codes = self.checkpoint.piece(slot, stored, self.scheme)
-            matrices = [decode(codes, index).to(dtype) for index in range(len(codes.data))]
+            matrices = [dequantize(codes, index).to(dtype) for index in range(len(codes.data))]
         else:
             values = self.checkpoint.tensor(stored.key)
             values = values.mT if stored.transposed else values
             if name not in self.rounded_on_load:
                 return values.to(dtype)
             parts = slot.parts if stored.expert is None else 1
-            encoded = (encode(matrix[None], self.weight_format, parts) for matrix in _matrices(values, slot))
-            matrices = [decode(codes, 0).to(dtype) for codes in encoded]
+            encoded = (quantize(matrix[None], self.weight_format, parts) for matrix in _matrices(values, slot))
+            matrices = [dequantize(codes, 0).to(dtype) for codes in encoded]
         if stored.expert is not None or len(slot.shape) == 2:
             return matrices[0]
         return torch.stack(matrices).mT if slot.transposed else torch.stack(matrices)

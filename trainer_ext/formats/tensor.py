@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.codes import decode
 from ..kernels.operands import Weight
+from ..kernels.quant import quant_ref
 from ..messages import InputError
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ class QuantisedTensor(Tensor):
     stored: Weight
     codes: Tensor
     scale: Tensor | None
-    part_scale: Tensor | None
+    global_scale: Tensor | None
     fp8_activations: bool
 
     @staticmethod
@@ -34,19 +34,19 @@ class QuantisedTensor(Tensor):
         self.hold(stored)
 
     def hold(self, stored: Weight) -> None:
-        self.stored, self.codes, self.scale, self.part_scale = stored, stored.data, stored.scale, stored.part_scale
+        self.stored, self.codes, self.scale, self.global_scale = stored, stored.data, stored.scale, stored.global_scale
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantisedTensor({self.stored.format}, {list(self.shape)}, {self.dtype}, {self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = ["codes", "scale"] + ["part_scale"] * (self.part_scale is not None)
+        names = ["codes", "scale"] + ["global_scale"] * (self.global_scale is not None)
         return names, (self.stored.format, self.stored.block, self.stored.parts, self.dtype, self.fp8_activations)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], meta: Any, shape: torch.Size, stride: Any) -> "QuantisedTensor":
         format, block, parts, dtype, fp8_activations = meta
-        stored = Weight(inner["codes"], format, inner["scale"], inner.get("part_scale"), block, parts)
+        stored = Weight(inner["codes"], format, inner["scale"], inner.get("global_scale"), block, parts)
         return QuantisedTensor(stored, shape, dtype, fp8_activations)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -75,7 +75,7 @@ def stored_weight(parameter: Tensor, transposed: bool = False) -> Weight:
 def dequantize(parameter: QuantisedTensor, transposed: bool = False) -> Tensor:
     """Return the float weight that a quantized one stands for. `transposed` is as for `stored_weight`."""
     stored = parameter.stored
-    stack = torch.stack([decode(stored, index).to(parameter.dtype) for index in range(len(stored.data))])
+    stack = torch.stack([quant_ref.dequantize(stored, index).to(parameter.dtype) for index in range(len(stored.data))])
     return (stack.mT if transposed else stack).reshape(parameter.shape).contiguous()
 
 

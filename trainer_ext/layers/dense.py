@@ -25,7 +25,7 @@ class Linear(nn.Linear):
         outside = bias is not None and not self.frozen()
         projection = Projection(stored_weight(self.weight), lora, None if outside else bias)
         with torch.autocast(x.device.type, enabled=False):
-            y = ops.dense(x.to(self.weight.dtype), projection, rounds_activations(self.weight))
+            y = ops.linear(x.to(self.weight.dtype), projection, rounds_activations(self.weight))
         return y + self.bias if outside else y
 
 
@@ -43,7 +43,7 @@ class RMSNorm(nn.Module):
     def of_sum(self, x: Tensor, addend: Tensor) -> tuple[Tensor, Tensor]:
         """The sum and its norm, without gradients."""
         if x.dtype == addend.dtype == self.weight.dtype and ops.uses_triton(x.device):
-            return ops.sum_and_norm(x, addend, self.weight, self.variance_epsilon)
+            return ops.fused_add_rms_norm(x, addend, self.weight, self.variance_epsilon)
         return (total := x + addend), self(total)
 
 

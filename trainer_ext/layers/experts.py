@@ -13,7 +13,7 @@ from transformers.integrations import moe
 
 from ..backends import ops
 from ..formats.tensor import QuantisedTensor, rounds_activations, stored_weight
-from ..kernels import experts_torch
+from ..kernels.moe import fused_moe_ref
 from ..kernels.operands import Activation, Lora, Projection
 from ..messages import say_once
 from .peers import ALONE, Peers
@@ -108,12 +108,14 @@ def _own_experts(self: nn.Module, adapters: dict[str, Lora], x: Tensor, ids: Ten
         if activation and not trained:
             if how := _recorded.get():
                 ids = ids.masked_fill(how.padding, len(base[0]))
-            return ops.experts(rows, ids, weights, up, down, activation, rounded, how and how.before_output).to(x.dtype)
+            return ops.fused_moe(rows, ids, weights, up, down, activation, rounded, how and how.before_output).to(
+                x.dtype
+            )
         reason = "its own weights or biases are trained" if trained else "the kernels do not fuse its activation"
         say_once(f"{type(self).__name__} runs on a slower PyTorch loop, because {reason}.")
         gate = self._apply_gate if self.has_gate else self.act_fn
         finish = self._apply_post_expert_norm if self.has_post_expert_norm else None
-        return experts_torch.experts(rows, ids, weights, up, down, gate, rounded, finish).to(x.dtype)  # type: ignore[arg-type]
+        return fused_moe_ref.fused_moe(rows, ids, weights, up, down, gate, rounded, finish).to(x.dtype)  # type: ignore[arg-type]
 
 
 def use_our_experts(model: nn.Module) -> None:

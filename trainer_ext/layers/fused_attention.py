@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..backends import ops
-from ..kernels.rotary import Norms
+from ..kernels.rope_ref import QKNorm
 from .dense import RMSNorm
 from .forwards import is_stock
 
@@ -47,11 +47,11 @@ def _forward(block: Any, hidden_states: Tensor, *args: Any, **options: Any) -> A
     if args or not (mix := mixer(block, hidden_states, options)):
         return type(block).forward(block, hidden_states, *args, **options)
     pair, batch, x = _norms(block), hidden_states.shape[:2], hidden_states.flatten(0, 1)
-    norms = Norms(pair[0].weight, pair[1].weight, pair[0].variance_epsilon) if pair else None
+    norms = QKNorm(pair[0].weight, pair[1].weight, pair[0].variance_epsilon) if pair else None
     cos, sin = (each.expand(*batch, -1).flatten(0, 1) for each in options["position_embeddings"])
     projected = ops.side_by_side(x, block.q_proj, block.k_proj, block.v_proj)
     query, key, value = (each.unflatten(1, (-1, block.head_dim)) for each in projected)
-    return block.o_proj(mix(*ops.rotate(query, key, cos, sin, norms), value).reshape(*batch, -1)), None
+    return block.o_proj(mix(*ops.rope(query, key, cos, sin, norms), value).reshape(*batch, -1)), None
 
 
 def use_fused_attention(model: nn.Module) -> None:

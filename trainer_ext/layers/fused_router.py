@@ -21,7 +21,7 @@ def _forward(router: Any, layer: int, hidden_states: Tensor) -> Any:
     logits = nn.functional.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight)
     dtype = torch.float32 if ROUTERS[type(router).__name__.removeprefix("Parametrized")] else logits.dtype
     forced = routing.chosen.get(layer, routing.forced_at(layer))
-    weights, ids, own = ops.route(logits, router.top_k, getattr(router, "norm_topk_prob", True), dtype, forced)
+    weights, ids, own = ops.topk_softmax(logits, router.top_k, getattr(router, "norm_topk_prob", True), dtype, forced)
     if layer not in routing.chosen:
         routing.record(layer, ids, own, logits.shape[1])
     return logits, weights, ids

@@ -98,7 +98,7 @@ class _AnswerTopK(TorchFunctionMode):
             return func(*args, **kwargs)
         routing, layer = self.routing, self.router.layer
         if ops.uses_triton(scores.device) and kwargs.get("largest", True):
-            values, own = ops.top_k(scores.detach(), k)
+            values, own = ops.topk(scores.detach(), k)
         else:
             values, own = func(scores.detach(), *args[1:], **kwargs)
         if layer not in routing.chosen:

@@ -14,8 +14,8 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..kernels.codes import BLOCKS, E4M3, decode
 from ..kernels.operands import Weight
+from ..kernels.quant.quant_ref import E4M3, SCALE_BLOCKS, dequantize
 from ..layers.experts import experts_modules
 from ..messages import InputError
 from .quantise import Slot, joined, some_of
@@ -195,7 +195,7 @@ class Checkpoint:
             raise InputError(f"{key} is quantized, and its shape {list(shape)} is not that of a matrix.")
         columns = shape[-1] if self.stored_format(key) == "fp8" else 2 * shape[-1]
         weight = self._matrices(key, shape[:-2], shape[-2], columns, scheme)
-        return torch.stack([decode(weight, index) for index in range(len(weight.data))]).view(*shape[:-1], columns)
+        return torch.stack([dequantize(weight, index) for index in range(len(weight.data))]).view(*shape[:-1], columns)
 
     def is_quantised(self, sources: list[Source]) -> bool:
         kinds = {self.dtype(source.key) in CODE_TYPES: source.key for source in sources}
@@ -233,7 +233,7 @@ class Checkpoint:
         assert stack.scale is not None
         return replace(
             stack, data=stack.data.view(count, rows, -1), scale=stack.scale.view(count, -1, stack.scale.shape[2]),
-            part_scale=None if stack.part_scale is None else stack.part_scale.view(count, -1), parts=slot.parts,
+            global_scale=None if stack.global_scale is None else stack.global_scale.view(count, -1), parts=slot.parts,
         )  # fmt: skip
 
     def piece(self, slot: Slot, source: Source, scheme: Scheme) -> Weight:
@@ -276,7 +276,7 @@ class Checkpoint:
                 raise InputError(f"{scale_key} has the shape {list(scale.shape)}, and the scheme asks for {wanted}.")
             scale, block = _finite(scale_key, scale).view(grid), grids[grid]
         else:
-            block = BLOCKS[format]
+            block = SCALE_BLOCKS[format]
             if self.dtype(scale_key) not in ("F8_E4M3", "F8_E8M0", "U8"):
                 raise InputError(
                     f"{scale_key} is stored as {self.dtype(scale_key)}, and 4-bit codes need 8-bit scales."
@@ -363,5 +363,5 @@ def _in_parts(key: str, weight: Weight, parts: int) -> Weight:
         scale = scale.repeat(1, parts, 1)
     elif parts > 1 and rows % weight.block[0]:
         raise InputError(f"{key} has blocks that span both gate and up, which is not supported.")
-    overall = None if weight.part_scale is None else weight.part_scale.repeat(1, parts)
-    return replace(weight, scale=scale, part_scale=overall, parts=parts)
+    overall = None if weight.global_scale is None else weight.global_scale.repeat(1, parts)
+    return replace(weight, scale=scale, global_scale=overall, parts=parts)

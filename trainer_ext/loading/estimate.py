@@ -9,7 +9,7 @@ from peft import LoraConfig
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..kernels.tiles import WEIGHT_BYTES
+from ..kernels.gemm.config import WEIGHT_BYTES
 from ..layers.attention import other_layer_kinds
 from ..layers.experts import experts_modules
 from ..messages import InputError

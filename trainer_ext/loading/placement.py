@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_balanced_memory, infer_auto_device_map
 
-from ..kernels.tiles import WEIGHT_BYTES
+from ..kernels.gemm.config import WEIGHT_BYTES
 from ..messages import InputError
 from .quantise import Slot
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.tensor import QuantisedTensor
-from ..kernels import codes
 from ..kernels.operands import Weight
+from ..kernels.quant import quant_ref
 from ..layers.experts import is_experts, weight_names
 from ..layers.weight_reads import directly_read_layers
 from ..messages import InputError, say_once
@@ -60,7 +60,7 @@ class Slot:
         setattr(self.module, self.attribute, nn.Parameter(tensor, requires_grad=False))
 
     def hold_decoded(self, weight: Weight) -> None:
-        stack = torch.stack([codes.decode(weight, expert).to(self.dtype) for expert in range(len(weight.data))])
+        stack = torch.stack([quant_ref.dequantize(weight, expert).to(self.dtype) for expert in range(len(weight.data))])
         self.hold_floats(stack)
 
     def hold_floats(self, stack: Tensor) -> None:
@@ -92,7 +92,7 @@ def slots_to_round(model: nn.Module, format: str) -> dict[str, Slot]:
                 f" {type(module).__name__} is not in transformers' experts registry. Use weight_format=bf16."
             )
     slots = {name: Slot.of(model, name) for name in kernel_weights(model)}
-    group = 1 if format == "fp8" else codes.BLOCKS[format][1]
+    group = 1 if format == "fp8" else quant_ref.SCALE_BLOCKS[format][1]
     for name in [name for name, slot in slots.items() if slot.stack_shape[2] % group]:
         slot = slots.pop(name)
         if is_experts(slot.module):
@@ -128,7 +128,7 @@ def rounded(name: str, slot: Slot, stack: Tensor, format: str, device: torch.dev
         piece = piece.to(device)
         if not piece.isfinite().all():
             raise InputError(f"{name} holds values that are not finite, so it cannot be quantised.")
-        return codes.encode(piece, format, slot.parts)
+        return quant_ref.quantize(piece, format, slot.parts)
 
     return joined(map(encode, stack.split(max(1, WORK_ELEMENTS // stack[0].numel()))), len(stack), device)
 

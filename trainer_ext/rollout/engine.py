@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from ..backends import ops
 from ..backends.capabilities import require_fp8_hardware
 from ..backends.device import detect, free_memory
-from ..kernels.codes import E4M3
 from ..kernels.operands import Lora
 from ..kernels.pages import PAGE, Pool
+from ..kernels.quant.quant_ref import E4M3
 from ..layers.attention import NeedsOwnAttention, attention_selected
 from ..layers.experts import expert_count, is_experts, peers_of
 from ..layers.marks import fingerprint

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.tensor import QuantisedTensor
-from ..kernels.codes import decode
+from ..kernels.quant.quant_ref import dequantize
 from ..layers.lora import LoraLinear
 
 
@@ -49,7 +49,9 @@ class Absorbed:
     @classmethod
     def of(cls, block: Any) -> "Absorbed":
         weight = block.kv_b_proj.weight
-        matrix = decode(weight.stored, 0).to(weight.dtype) if isinstance(weight, QuantisedTensor) else weight.detach()
+        matrix = (
+            dequantize(weight.stored, 0).to(weight.dtype) if isinstance(weight, QuantisedTensor) else weight.detach()
+        )
         return cls(matrix.unflatten(0, (block.num_heads, -1)))
 
     def queries(self, block: Any, query: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def sample(logits: Tensor, how: Sampling, keys: Tensor, written: Tensor, seen: T
     `written` counts each row's new tokens so far, and `seen` [rows, vocabulary] marks tokens to penalise.
     """
     scores = plain = logits if how.temperature == 1 else logits / how.temperature
-    totals = ops.log_totals(plain)
+    totals = ops.logsumexp(plain)
     if seen is not None:
         penalty = how.repetition_penalty
         scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
@@ -60,7 +60,7 @@ def sample(logits: Tensor, how: Sampling, keys: Tensor, written: Tensor, seen: T
         scores[:, token].fill_(-torch.inf)
     for token in how.stop_tokens if how.min_new_tokens else ():
         scores[:, token].masked_fill_(written < how.min_new_tokens, -torch.inf)
-    tokens = scores.argmax(-1) if how.greedy else ops.draw(_truncate(scores, how), keys, written)
+    tokens = scores.argmax(-1) if how.greedy else ops.gumbel_max_sample(_truncate(scores, how), keys, written)
     return tokens, plain.gather(1, tokens[:, None])[:, 0] - totals
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel
 
 from ..backends.ops import table_format
+from ..kernels.gemm.config import LayerShape
 from ..kernels.operands import Activation
-from ..kernels.tiles import Shape
 from ..layers.experts import fused_activation, is_experts
 from ..loading.divide import check_divisible
 from ..loading.quantise import Slot, kernel_weights
@@ -17,7 +17,7 @@ from ..loading.source import experts_per_token
 class Layer:
     """A table's shape, and what else it takes to run it. A dense layer has only the shape."""
 
-    shape: Shape
+    shape: LayerShape
     hidden: int = 0
     top_k: int = 1
     activation: Activation | None = None
@@ -36,11 +36,11 @@ def layers_of(model: PreTrainedModel, formats: dict[str, str], ranks: int = 1) -
         slot = Slot.of(model, name)
         count, rows, columns = slot.stack_shape
         if not is_experts(slot.module):
-            layer = Layer(Shape(0, rows, columns, format))
+            layer = Layer(LayerShape(0, rows, columns, format))
         elif slot.attribute == "down_proj" and (activation := fused_activation(slot.module)):
             top_k = experts_per_token(slot.module.config, default=min(count, 2))
-            layer = Layer(Shape(count // ranks, columns, 0, format), rows, top_k, activation)
+            layer = Layer(LayerShape(count // ranks, columns, 0, format), rows, top_k, activation)
         else:
             continue
         found[layer.shape] = layer
-    return sorted(found.values(), key=lambda layer: not layer.shape.experts)
+    return sorted(found.values(), key=lambda layer: not layer.shape.num_experts)

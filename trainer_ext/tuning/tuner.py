@@ -1,14 +1,16 @@
-"""Measure the candidates for a model's layers, and keep the winners in the user's tables."""
+"""Measure the candidate configs for a model's layers, and keep the winners in the user's tile tables."""
 
 import math
 import multiprocessing
+import statistics
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -17,135 +19,170 @@ from triton.runtime.errors import OutOfResources
 
 from ..backends.device import free_memory
 from ..backends.versions import versions
-from ..kernels.tables import file_name, read_table, table_entry, write_table
-from ..kernels.tiles import Chip, Tile
+from ..kernels.gemm.config import GemmConfig, GemmRole
+from ..kernels.gemm.tables import TableEntry, file_name, read_table, table_entry, write_table
+from ..kernels.operands import DeviceInfo
 from ..messages import logger, say_once
-from .candidates import RANK, candidates, steps
+from .benchmark import GemmBenchmark
+from .candidates import LORA_RANK, candidate_configs, roles_to_tune
 from .shapes import Layer
-from .workbench import Workbench
 
-NOISE = 0.02  # The heuristic's tile is kept unless another is this much faster.
+# The heuristic's config is kept unless another is this much faster. Less is noise.
+MIN_GAIN = 0.02
+# What a compiling process is allowed of the host's memory, and of the GPU's.
 WORKER_BYTES = 3 * 2**30
+MAX_WORKERS = 16
+
+
+class Measurement(NamedTuple):
+    """One entry of a table that is still to be measured. The first candidate is the heuristic's."""
+
+    role: GemmRole
+    num_tokens: int
+    rows_per_expert: float
+    candidates: list[GemmConfig]
 
 
 @dataclass
 class Table:
-    """One layer's table, with the entries that an earlier run left in it."""
+    """One layer's tile table while it is tuned, with the entries that an earlier run left in it."""
 
     layer: Layer
-    chip: Chip
+    device_info: DeviceInfo
     path: Path
-    entries: dict[str, list[dict[str, Any]]]
+    entries: dict[str, list[TableEntry]]
 
     @classmethod
-    def open(cls, layer: Layer, chip: Chip, folder: Path) -> "Table":
-        table = cls(layer, chip, folder / file_name(layer.shape, chip.name), {})
+    def open(cls, layer: Layer, device_info: DeviceInfo, folder: Path) -> "Table":
+        """Resume the layer's table if it was measured under the same conditions. Move an unreadable one aside."""
+        table = cls(layer, device_info, folder / file_name(layer.shape, device_info.name), {})
         if table.path.exists():
             try:
-                found = read_table(table.path)
+                stored = read_table(table.path)
             except ValueError as error:
-                kept = table.path.rename(table.path.with_suffix(".json.skipped"))
-                logger.warning("%s is moved to %s: %s.", table.path, kept.name, error)
+                moved = table.path.rename(table.path.with_suffix(".json.skipped"))
+                logger.warning("%s is moved to %s: %s.", table.path, moved.name, error)
             else:
-                table.entries = found["steps"] if found.get("measured_with") == table.conditions else {}
+                if stored.get("measured_with") == table.conditions:
+                    table.entries = stored["steps"]
         return table
 
     @property
-    def conditions(self) -> dict[str, Any]:
+    def conditions(self) -> dict[str, str | int | None]:
+        """What the times depend on, besides the shape."""
         software = {name: version for name, version in versions().items() if name in ("triton", "torch")}
         return {
-            "device": self.chip.name,
+            "device": self.device_info.name,
             **software,
-            "rank": RANK,
+            "rank": LORA_RANK,
             "hidden": self.layer.hidden,
             "top_k": self.layer.top_k,
         }
 
-    def missing(self) -> Iterator[tuple[str, int, float, list[Tile]]]:
-        """Step, tokens, rows per expert and candidates, for each entry still to measure."""
+    def missing(self) -> Iterator[Measurement]:
+        """Yield the entries still to measure, role by role."""
         shape = self.layer.shape
-        for step, sizes in steps(shape, self.chip).items():
-            done = {entry["rows_per_expert"] for entry in self.entries.get(step, ())}
-            for tokens in sizes:
-                if (load := tokens * self.layer.top_k / (shape.experts or 1)) not in done:
-                    yield (
-                        step,
-                        tokens,
-                        load,
-                        candidates(step, load, shape, self.chip, 4 if shape.format == "fp32" else 2),
-                    )
+        itemsize = 4 if shape.format == "fp32" else 2
+        for role, token_counts in roles_to_tune(shape, self.device_info).items():
+            done = {entry["rows_per_expert"] for entry in self.entries.get(role.name, ())}
+            for num_tokens in token_counts:
+                rows_per_expert = num_tokens * self.layer.top_k / (shape.num_experts or 1)
+                if rows_per_expert not in done:
+                    candidates = candidate_configs(role, rows_per_expert, shape, self.device_info, itemsize)
+                    yield Measurement(role, num_tokens, rows_per_expert, candidates)
 
     def gain(self) -> float:
-        """The geometric mean of the heuristic's time over the table's."""
-        ratios = [each["heuristic_us"] / each["us"] for entries in self.entries.values() for each in entries]
-        return math.exp(sum(map(math.log, ratios)) / len(ratios))
+        """Return the geometric mean of the heuristic's time over the table's."""
+        ratios = [entry["heuristic_us"] / entry["us"] for entries in self.entries.values() for entry in entries]
+        return statistics.geometric_mean(ratios)
 
 
 def tune(tables: list[Table], device: torch.device) -> None:
-    """Every entry is written as it is measured, so a run that is interrupted loses one at most."""
+    """Measure the tables' missing entries. Each is written at once, so an interrupted run loses one at most."""
     _compile_in_parallel(tables, device)
     for table in tables:
-        bench, last = None, None
-        for step, tokens, load, tiles in tqdm(list(table.missing()), table.path.stem, unit="entry", leave=False):
-            if step != last or bench is None:
-                bench = None
-                bench, last = Workbench(table.layer, step, table.chip, device), step
-            bench.load(tokens)
-            times = {tile: _time(bench, tile) for tile in tiles}
-            best = min(tiles, key=lambda tile: times[tile] * (1 - NOISE * (tile == tiles[0])))
-            if math.isinf(times[tiles[0]]):
-                raise RuntimeError(
-                    f"The default tile {tiles[0]} fails in step {step} of {table.layer}. Please report it."
-                )
-            table.entries.setdefault(step, []).append(table_entry(load, best, times[best], times[tiles[0]]))
-            write_table(table.path, table.conditions, table.entries)
+        progress = tqdm(list(table.missing()), table.path.stem, unit="entry", leave=False)
+        for role, measurements in groupby(progress, key=lambda measurement: measurement.role):
+            benchmark = GemmBenchmark(table.layer, role, table.device_info, device)
+            for measurement in measurements:
+                entry = _measure(benchmark, measurement)
+                table.entries.setdefault(role.name, []).append(entry)
+                write_table(table.path, table.conditions, table.entries)
+            del benchmark  # Free these weights before the next are made.
 
 
-def _time(bench: Workbench, tile: Tile) -> float:
+def _measure(benchmark: GemmBenchmark, measurement: Measurement) -> TableEntry:
+    """Time each candidate, and return the entry of the best."""
+    benchmark.make_inputs(measurement.num_tokens)
+    times = {config: _time_us(benchmark, config) for config in measurement.candidates}
+    heuristic = measurement.candidates[0]
+    if math.isinf(times[heuristic]):
+        raise RuntimeError(
+            f"The default config {heuristic} fails in step {measurement.role.name} of {benchmark.layer}."
+            " Please report it."
+        )
+    best = min(times, key=times.__getitem__)
+    if times[best] >= times[heuristic] * (1 - MIN_GAIN):
+        best = heuristic
+    return table_entry(measurement.rows_per_expert, best, times[best], times[heuristic])
+
+
+def _time_us(benchmark: GemmBenchmark, config: GemmConfig) -> float:
+    """Return a config's time, or infinity if it does not compile, fit or give the right result."""
     try:
-        if bench.is_right(tile):
-            return bench.microseconds(tile)
-        say_once(f"{tile} gives a wrong result on this device, and is left out.")
+        if benchmark.is_correct(config):
+            return benchmark.time_us(config)
+        say_once(f"{config} gives a wrong result on this device, and is left out.")
     except OutOfResources:
         pass
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except RuntimeError as error:
-        say_once(f"Triton cannot compile {tile} for this device, so it is left out: {error}")
+        say_once(f"Triton cannot compile {config} for this device, so it is left out: {error}")
     return math.inf
 
 
+class _CompileJob(NamedTuple):
+    layer: Layer
+    role: GemmRole
+    device_info: DeviceInfo
+    device: torch.device
+    config: GemmConfig
+
+
 def _compile_in_parallel(tables: list[Table], device: torch.device) -> None:
-    """Fill Triton's disk cache from several processes: compiling takes far longer than measuring."""
-    jobs: dict[Any, None] = {}
-    for table in tables:
-        layer, shape = table.layer, table.layer.shape
-        # Triton builds one kernel for all sizes that are multiples of 16, so a small stand-in compiles the same one.
-        small = replace(
-            shape, experts=_stand_in(shape.experts, 16), width=_stand_in(shape.width), depth=_stand_in(shape.depth)
-        )
-        small_layer = replace(layer, shape=small, hidden=_stand_in(layer.hidden), top_k=1)
-        jobs |= {
-            (small_layer, step, table.chip, device, tile): None for step, *_, tiles in table.missing() for tile in tiles
-        }
-    room = min(free_memory(device), psutil.virtual_memory().available) // WORKER_BYTES
-    workers = min(len(jobs), room, psutil.cpu_count() or 1, 16)
+    """Fill Triton's disk cache from several processes, because compiling takes far longer than measuring."""
+    jobs = dict.fromkeys(
+        _CompileJob(_small_equivalent(table.layer), measurement.role, table.device_info, device, config)
+        for table in tables
+        for measurement in table.missing()
+        for config in measurement.candidates
+    )
+    workers_that_fit = min(free_memory(device), psutil.virtual_memory().available) // WORKER_BYTES
+    workers = min(len(jobs), workers_that_fit, psutil.cpu_count() or 1, MAX_WORKERS)
     if workers > 1:
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             for _ in tqdm(pool.map(_compile, jobs), "Compiling", len(jobs), leave=False, unit="kernel"):
                 pass
 
 
-def _stand_in(size: int, period: int = 2048) -> int:
-    return size and (size % period or period)
+def _small_equivalent(layer: Layer) -> Layer:
+    """Return a small layer that compiles the same kernels. Triton builds one for all sizes that are multiples of 16."""
+
+    def reduced(size: int, period: int = 2048) -> int:
+        return (size % period or period) if size else 0
+
+    shape = layer.shape
+    shape = replace(shape, num_experts=reduced(shape.num_experts, 16), n=reduced(shape.n), k=reduced(shape.k))
+    return replace(layer, shape=shape, hidden=reduced(layer.hidden), top_k=1)
 
 
-_small_bench = lru_cache(maxsize=1)(Workbench)
+_cached_benchmark = lru_cache(maxsize=1)(GemmBenchmark)
 
 
-def _compile(job: tuple[Layer, str, Chip, torch.device, Tile]) -> None:
-    """A failure is met again, and reported, when the tile is measured."""
-    with torch.accelerator.device_index(job[3].index), suppress(OutOfResources, RuntimeError):
-        bench = _small_bench(*job[:4], 1)
-        bench.load(16)
-        bench.run(job[4])
+def _compile(job: _CompileJob) -> None:
+    """Run one config once, in a worker. A failure is met again, and reported, when the config is measured."""
+    with torch.accelerator.device_index(job.device.index), suppress(OutOfResources, RuntimeError):
+        benchmark = _cached_benchmark(job.layer, job.role, job.device_info, job.device, copies=1)
+        benchmark.make_inputs(num_tokens=16)
+        benchmark.run(job.config)

@@ -1,0 +1,1 @@
+"""The GEMM kernels, with LoRA and weight dequantization inside, and the choice among them."""

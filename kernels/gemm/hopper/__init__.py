@@ -1,0 +1,1 @@
+"""The persistent, warp-specialized GEMM for Hopper. Start at `kernel.py`."""

@@ -1,0 +1,123 @@
+"""What the producer and the consumers share: the kernel's flags, the shared-memory pipeline, and layouts."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+NUM_CONSUMERS = gl.constexpr(2)
+# An FP8 weight has a scale for each block of this many rows and columns, and W8A8's x for this many columns of a row.
+SCALE_BLOCK = gl.constexpr(128)
+
+# Synchronizes the calling warpgroup only. Renamed after Triton 3.6.
+warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+class Flags(NamedTuple):
+    """The kernel's compile-time variant."""
+
+    WEIGHT_FORMAT: gl.constexpr  # "plain" (bf16) or "fp8"
+    W8A8: gl.constexpr  # x is FP8 too.
+    GATED: gl.constexpr  # The epilogue applies SwiGLU.
+    TRANSPOSED: gl.constexpr  # The weight is [K, N], for an input gradient.
+    HAS_LORA: gl.constexpr
+    BLOCK_M: gl.constexpr
+    MIN_BLOCK_M: gl.constexpr  # The fewest rows that a consumer has a main loop for.
+    CONSUMER_N: gl.constexpr  # One consumer's columns: half of a tile's.
+    BLOCK_K: gl.constexpr
+    NUM_STAGES: gl.constexpr
+    LORA_SLOTS: gl.constexpr
+
+
+class Pipeline(NamedTuple):
+    """The ring buffers in shared memory. A stage holds one K step of one tile.
+
+    The producer waits on a stage's `empty` barrier, fills it, and signals `full`. Both consumers wait on `full`, use
+    the stage, and signal `empty`. In the buffers that have a share for each consumer, stage s of consumer c is at
+    NUM_CONSUMERS * s + c. The LoRA operands are needed once a tile, so they have a shorter ring, of slots.
+    """
+
+    weight: gl.shared_memory_descriptor  # For each consumer, [CONSUMER_N, BLOCK_K] or its transpose.
+    x: gl.shared_memory_descriptor  # [BLOCK_M, BLOCK_K]
+    tile_info: gl.shared_memory_descriptor  # Four int32: the Tile, in the stage of its first K step.
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+    weight_scale: gl.shared_memory_descriptor  # FP8 only. For each consumer, the scale of each column.
+    x_scale: gl.shared_memory_descriptor  # W8A8 only. [BLOCK_M]
+    lora_b: gl.shared_memory_descriptor  # LoRA only. For each consumer, [BLOCK_R, CONSUMER_N].
+    lora_shrunk: gl.shared_memory_descriptor  # LoRA only. [BLOCK_M, BLOCK_R]
+
+
+class PipelineState(NamedTuple):
+    """A warpgroup's place in the ring. `phase` is the barrier parity to wait for, and flips on each lap."""
+
+    stage: gl.tensor
+    phase: gl.tensor
+
+
+class Tile(NamedTuple):
+    """An output tile. Its rows belong to one expert."""
+
+    first_row: gl.tensor
+    num_rows: gl.tensor
+    n_tile: gl.tensor
+
+
+@gluon.constexpr_function
+def mma_shared_layout(columns, bits, rank=2):
+    """Return the shared-memory layout that TMA and WGMMA use, with the widest swizzle that a row allows."""
+    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank)
+
+
+@gluon.constexpr_function
+def coalesced_layout(columns, bits):
+    """Return a register layout for a warpgroup in which each thread moves 16 bytes of a row."""
+    threads_per_row = min(32, columns * bits // 128)
+    return gl.BlockedLayout([1, 128 // bits], [32 // threads_per_row, threads_per_row], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns, instruction_k):
+    """Return the register layout of a warpgroup's WGMMA result. An instruction's K is 16 in bf16, and 32 in FP8."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, instruction_k])
+
+
+@gluon.jit
+def gdc_wait():
+    """Wait for the previous kernel. `launch.py` has the rules of PDL."""
+    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def gdc_launch_dependents():
+    """Let the next kernel start."""
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def advance(state, FLAGS: gl.constexpr):
+    """Return the state for the next stage."""
+    wraps = state.stage == FLAGS.NUM_STAGES - 1
+    return PipelineState(stage=gl.where(wraps, 0, state.stage + 1), phase=state.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def release_stage(pipeline, state, k_start, K, FLAGS: gl.constexpr):
+    """Give the current stage back to the producer, unless it is a tile's last and there is LoRA.
+
+    The LoRA slots have no barriers. They are filled with the last stage, which is held until the expand has read them.
+    """
+    # One thread arrives for the warpgroup, so all its warps must be done with the stage.
+    warpgroup_barrier()
+    if FLAGS.HAS_LORA:
+        mbarrier.arrive(pipeline.empty.index(state.stage), pred=k_start + FLAGS.BLOCK_K < K)
+    else:
+        mbarrier.arrive(pipeline.empty.index(state.stage), pred=k_start < K)
+
+
+@gluon.jit
+def release_held_stage(pipeline, state, FLAGS: gl.constexpr):
+    """Give back the stage that was held for LoRA, which is the one before `state`."""
+    warpgroup_barrier()
+    mbarrier.arrive(pipeline.empty.index(gl.where(state.stage == 0, FLAGS.NUM_STAGES, state.stage) - 1))

@@ -1,0 +1,210 @@
+"""The producer warpgroup: it schedules the tiles, and copies their operands into the pipeline.
+
+Weights come by TMA. The rows of x are gathered, which TMA cannot do on Hopper, so they and the small operands come by
+`cp.async`.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from .pipeline import NUM_CONSUMERS, SCALE_BLOCK, PipelineState, Tile, advance, coalesced_layout, gdc_wait
+
+# Tiles that run together cover this many M tiles, so that both operands are found in L2.
+GROUP_M = gl.constexpr(8)
+# A vector with one element for each thread.
+VECTOR_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+# Both were renamed after Triton 3.6.
+_cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+class Inputs(NamedTuple):
+    """The operands in global memory. The kernel's signature has their shapes."""
+
+    weight_desc: tma.tensor_descriptor
+    x_ptr: gl.tensor
+    x_scale_ptr: gl.tensor
+    weight_scale_ptr: gl.tensor
+    lora_b_ptr: gl.tensor
+    lora_shrunk_ptr: gl.tensor
+
+
+class Routing(NamedTuple):
+    """Which rows belong to which expert. A dense layer has None for the pointers."""
+
+    sorted_ids_ptr: gl.tensor
+    expert_offsets_ptr: gl.tensor
+    tile_counter_ptr: gl.tensor
+    M: gl.tensor
+    num_experts: gl.tensor
+    top_k: gl.tensor
+
+
+@gluon.jit
+def _add(left, right):
+    return left + right
+
+
+@gluon.jit
+def _consumer_columns(n_tile, consumer, lanes, N, FLAGS: gl.constexpr):
+    """Map a consumer's own columns to those of N. If GATED, it has gate columns and then the matching ones of up."""
+    if FLAGS.GATED:
+        HALF: gl.constexpr = FLAGS.CONSUMER_N // 2
+        columns = (NUM_CONSUMERS * n_tile + consumer) * HALF + lanes % HALF + lanes // HALF * (N // 2)
+    else:
+        columns = (NUM_CONSUMERS * n_tile + consumer) * FLAGS.CONSUMER_N + lanes
+    return columns
+
+
+@gluon.jit
+def _input_rows(sorted_ids_ptr, top_k, tile, BLOCK_M: gl.constexpr, layout: gl.constexpr):
+    """Return the input row for each row of a tile, and their mask. With `sorted_ids_ptr`, they are tokens."""
+    lanes = gl.arange(0, BLOCK_M, layout)
+    rows = tile.first_row + gl.minimum(lanes, tile.num_rows - 1)
+    if sorted_ids_ptr is not None:
+        rows = gl.load(sorted_ids_ptr + rows) // top_k
+    return rows.to(gl.int64), lanes < tile.num_rows
+
+
+@gluon.jit
+def _load_weight(pipeline, weight_desc, stage, expert, n_tile, k_start, FLAGS: gl.constexpr):
+    """Start one TMA copy for each consumer, and tell the stage's barrier how many bytes to wait for."""
+    mbarrier.expect(pipeline.full.index(stage), NUM_CONSUMERS * weight_desc.block_type.nbytes)
+    for consumer in gl.static_range(NUM_CONSUMERS):
+        n_block = NUM_CONSUMERS * n_tile + consumer
+        buffer = pipeline.weight.index(NUM_CONSUMERS * stage + consumer)
+        # The descriptor is [E * parts, stored rows of a part, stored columns].
+        if FLAGS.TRANSPOSED:
+            coordinates = [expert, k_start, n_block * weight_desc.block_shape[2]]
+        else:
+            coordinates = [expert * weight_desc.block_shape[0], n_block * weight_desc.block_shape[1], k_start]
+        _tma_load(weight_desc, coordinates, pipeline.full.index(stage), buffer.reshape(weight_desc.block_shape))
+
+
+@gluon.jit
+def _load_weight_scales(pipeline, weight_scale_ptr, stage, expert, n_tile, k_start, N, K, FLAGS: gl.constexpr):
+    """Start copying the block scale of each of the consumers' columns."""
+    for consumer in gl.static_range(NUM_CONSUMERS):
+        lanes = gl.arange(0, pipeline.weight_scale.shape[1], VECTOR_LAYOUT)
+        n_blocks = _consumer_columns(n_tile, consumer, lanes, N, FLAGS) // SCALE_BLOCK
+        if FLAGS.TRANSPOSED:
+            offsets = k_start // SCALE_BLOCK * (N // SCALE_BLOCK) + n_blocks
+        else:
+            offsets = n_blocks * (K // SCALE_BLOCK) + k_start // SCALE_BLOCK
+        offsets += expert * (N // SCALE_BLOCK) * (K // SCALE_BLOCK)
+        _cp_async(pipeline.weight_scale.index(NUM_CONSUMERS * stage + consumer), weight_scale_ptr + offsets)
+
+
+@gluon.jit
+def _load_lora(pipeline, inputs, slot, expert, tile, N, RANK: gl.constexpr, FLAGS: gl.constexpr):
+    """Start copying a tile's operands for the LoRA expand, padded with zeros to BLOCK_R."""
+    BLOCK_R: gl.constexpr = pipeline.lora_b.shape[1]
+    b_layout: gl.constexpr = coalesced_layout(FLAGS.CONSUMER_N, 16)
+    ranks = gl.arange(0, BLOCK_R, gl.SliceLayout(1, b_layout))[:, None]
+    for consumer in gl.static_range(NUM_CONSUMERS):
+        lanes = gl.arange(0, FLAGS.CONSUMER_N, gl.SliceLayout(0, b_layout))
+        columns = _consumer_columns(tile.n_tile, consumer, lanes, N, FLAGS)
+        columns = gl.max_contiguous(gl.multiple_of(columns, 8), 8)[None, :]  # For copies of 16 bytes.
+        b_ptrs = inputs.lora_b_ptr + expert.to(gl.int64) * RANK * N + ranks * N + columns
+        _cp_async(pipeline.lora_b.index(NUM_CONSUMERS * slot + consumer), b_ptrs, ranks < RANK)
+    shrunk_layout: gl.constexpr = coalesced_layout(BLOCK_R, 16)
+    rows, row_mask = _input_rows(None, 1, tile, FLAGS.BLOCK_M, gl.SliceLayout(1, shrunk_layout))
+    ranks = gl.arange(0, BLOCK_R, gl.SliceLayout(0, shrunk_layout))[None, :]
+    buffer = pipeline.lora_shrunk.index(slot)
+    _cp_async(buffer, inputs.lora_shrunk_ptr + rows[:, None] * RANK + ranks, row_mask[:, None] & (ranks < RANK))
+
+
+@gluon.jit
+def _locate_tile(index, expert_first_row, expert_rows, num_n_tiles, BLOCK_M: gl.constexpr):
+    """Return an expert's tile number `index`."""
+    first_m_tile = index // (GROUP_M * num_n_tiles) * GROUP_M
+    group_size_m = gl.minimum(gl.cdiv(expert_rows, BLOCK_M) - first_m_tile, GROUP_M)
+    index_in_group = index % (GROUP_M * num_n_tiles)
+    earlier_rows = (first_m_tile + index_in_group % group_size_m) * BLOCK_M
+    n_tile = index_in_group // group_size_m
+    return Tile(expert_first_row + earlier_rows, gl.minimum(expert_rows - earlier_rows, BLOCK_M), n_tile)
+
+
+@gluon.jit
+def producer(pipeline, inputs, routing, N, K, RANK: gl.constexpr, BLOCK_E: gl.constexpr, FLAGS: gl.constexpr):
+    """Fill the pipeline for one tile after another, and then send the consumers a tile of no rows to stop them."""
+    BLOCK_M: gl.constexpr = FLAGS.BLOCK_M
+    BLOCK_K: gl.constexpr = FLAGS.BLOCK_K
+    GROUPED: gl.constexpr = routing.expert_offsets_ptr is not None
+    x_layout: gl.constexpr = coalesced_layout(BLOCK_K, pipeline.x.dtype.primitive_bitwidth)
+    num_n_tiles = N // (NUM_CONSUMERS * FLAGS.CONSUMER_N)
+    num_tiles = gl.cdiv(routing.M, BLOCK_M) * num_n_tiles
+    if GROUPED:
+        # Each warp holds all the experts, so the sums over them need no shared memory.
+        experts = gl.arange(0, BLOCK_E, gl.BlockedLayout([BLOCK_E // 32], [32], [4], [0]))
+        first_rows = gl.load(routing.expert_offsets_ptr + experts, experts < routing.num_experts, other=0)
+        end_rows = gl.load(routing.expert_offsets_ptr + experts + 1, experts < routing.num_experts, other=0)
+        rows_per_expert = end_rows - first_rows
+        tiles_per_expert = gl.cdiv(rows_per_expert, BLOCK_M) * num_n_tiles
+        end_tiles = gl.associative_scan(tiles_per_expert, 0, _add)
+        num_tiles = gl.sum(tiles_per_expert, 0)
+
+    tile_id = gl.program_id(0)
+    # On a new barrier, a wait for phase 1 returns at once, so the first lap finds every stage empty.
+    state = PipelineState(stage=gl.to_tensor(0), phase=gl.to_tensor(1))
+    lora_slot = gl.to_tensor(0)
+    while tile_id < num_tiles:
+        if GROUPED:
+            expert = gl.sum((end_tiles <= tile_id).to(gl.int32), 0)
+            expert_first_row = gl.sum(gl.where(experts == expert, first_rows, 0), 0)
+            expert_rows = gl.sum(gl.where(experts == expert, rows_per_expert, 0), 0)
+            index = tile_id - gl.sum(gl.where(experts < expert, tiles_per_expert, 0), 0)
+            tile = _locate_tile(index, expert_first_row, expert_rows, num_n_tiles, BLOCK_M)
+        else:
+            expert = gl.to_tensor(0)
+            tile = _locate_tile(tile_id, 0, routing.M, num_n_tiles, BLOCK_M)
+        x_rows, row_mask = _input_rows(
+            routing.sorted_ids_ptr, routing.top_k, tile, BLOCK_M, gl.SliceLayout(1, x_layout)
+        )
+        x_ptrs = inputs.x_ptr + x_rows[:, None] * K + gl.arange(0, BLOCK_K, gl.SliceLayout(0, x_layout))[None, :]
+        if FLAGS.W8A8:
+            scale_rows, _ = _input_rows(routing.sorted_ids_ptr, routing.top_k, tile, BLOCK_M, VECTOR_LAYOUT)
+            x_scale_ptrs = inputs.x_scale_ptr + scale_rows * (K // SCALE_BLOCK)
+
+        for k_start in range(0, K, BLOCK_K):
+            stage = state.stage
+            mbarrier.wait(pipeline.empty.index(stage), state.phase)
+            if k_start == 0:
+                # [num_rows, first_row, n_tile, n_tile]
+                field = gl.arange(0, 4, VECTOR_LAYOUT)
+                pipeline.tile_info.index(stage).store(
+                    gl.where(field == 0, tile.num_rows, gl.where(field == 1, tile.first_row, tile.n_tile))
+                )
+            _load_weight(pipeline, inputs.weight_desc, stage, expert, tile.n_tile, k_start, FLAGS)
+            _cp_async(pipeline.x.index(stage), x_ptrs + k_start, row_mask[:, None])
+            if FLAGS.WEIGHT_FORMAT == "fp8":
+                _load_weight_scales(pipeline, inputs.weight_scale_ptr, stage, expert, tile.n_tile, k_start, N, K, FLAGS)
+            if FLAGS.W8A8:
+                _cp_async(pipeline.x_scale.index(stage), x_scale_ptrs + k_start // SCALE_BLOCK)
+            if FLAGS.HAS_LORA and k_start + BLOCK_K == K:
+                # The previous kernel is the LoRA shrink. The consumers store only after this stage, and so after this.
+                gdc_wait()
+                _load_lora(pipeline, inputs, lora_slot, expert, tile, N, RANK, FLAGS)
+                lora_slot = (lora_slot + 1) % FLAGS.LORA_SLOTS
+            # Each thread arrives once its copies have landed.
+            async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
+            state = advance(state, FLAGS)
+
+        if GROUPED:
+            # Tiles differ in cost, so each goes to the first program that is free. There is one ticket for each
+            # finished tile, so whoever draws the last can reset the counter for the next kernel.
+            ticket = gl.atomic_add(routing.tile_counter_ptr, 1, sem="relaxed")
+            gl.store(routing.tile_counter_ptr, 0, ticket == num_tiles - 1)
+            tile_id = gl.num_programs(0) + ticket
+        else:
+            tile_id += gl.num_programs(0)
+
+    mbarrier.wait(pipeline.empty.index(state.stage), state.phase)
+    pipeline.tile_info.index(state.stage).store(gl.zeros([4], gl.int32, VECTOR_LAYOUT))
+    mbarrier.arrive(pipeline.full.index(state.stage))  # In place of the arrival that announces the weight's bytes.
+    async_copy.mbarrier_arrive(pipeline.full.index(state.stage), increment_count=False)
+    async_copy.commit_group()
+    async_copy.wait_group(0)

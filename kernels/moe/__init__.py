@@ -1,0 +1,1 @@
+"""The fused MoE op, and its kernels other than the GEMMs."""

@@ -1,0 +1,156 @@
+"""The fused MoE op with LoRA, and its backward pass. `fused_moe_ref.py` is the reference.
+
+The forward pass has two phases:
+
+1. `_FusedMoE.forward`: `moe_permute`, the up GEMM with its activation, and the down projection's LoRA shrink. That is
+   all that the backward pass needs.
+2. `_finish_forward`: the down GEMM and `moe_sum`, which only the output needs.
+
+An activation checkpoint stops recomputing once it has every saved tensor, so it usually skips the second phase.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..gemm.config import DOWN, DOWN_GRAD, UP, UP_GRAD
+from ..gemm.dispatch import GemmDispatcher
+from ..operands import Activation, DeviceInfo, Projection, needs_grad
+from .activation import activation_backward
+from .lora_grad import lora_grad
+from .permute import SortedTokens, moe_permute, moe_sum
+
+
+class _Constants(NamedTuple):
+    """The op's inputs that autograd does not track."""
+
+    topk_ids: Tensor
+    up: Projection
+    down: Projection
+    activation: Activation
+    gemm: GemmDispatcher
+    save_for_backward: bool
+
+
+class _PendingOutput(NamedTuple):
+    """What the first phase hands to the second."""
+
+    finish_down_gemm: Callable[[], None]
+    expert_outputs: Tensor  # [T * top_k, hidden], filled by that call.
+    sorted_tokens: SortedTokens
+
+
+def fused_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+    gemm: GemmDispatcher,
+    before_output: Callable[[], None] | None = None,
+) -> Tensor:
+    """Sum `topk_weights[:, i] * down(activation(up(x)))` at expert `topk_ids[:, i]` over i, for `x` [T, hidden].
+
+    Ids of E or more are skipped. Gradients reach `x`, `topk_weights` and the adapters. There is no host sync.
+    `before_output` is called between the two phases.
+    """
+    x = x.contiguous()
+    topk_ids = topk_ids.contiguous()
+    topk_weights = topk_weights.contiguous()
+    differentiable = x, topk_weights, *up.lora_tensors(), *down.lora_tensors()
+    constants = _Constants(topk_ids, up, down.without_bias(), activation, gemm, needs_grad(*differentiable))
+    out, pending = _FusedMoE.apply(constants, *differentiable)
+    if before_output:
+        before_output()
+    _finish_forward(out, pending, topk_ids, topk_weights, gemm.device_info)
+    if down.bias is not None:
+        out = out + _weighted_bias(down.bias, topk_ids, topk_weights.to(x.dtype)).to(out.dtype)
+    return out
+
+
+def _finish_forward(
+    out: Tensor, pending: _PendingOutput, topk_ids: Tensor, topk_weights: Tensor, device_info: DeviceInfo
+) -> None:
+    """Run the second phase, which fills `out`."""
+    pending.finish_down_gemm()
+    moe_sum(pending.expert_outputs, topk_ids, topk_weights, pending.sorted_tokens, out, device_info)
+
+
+def _weighted_bias(bias: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """Sum the down projection's bias over each token's experts, in PyTorch, so that autograd differentiates it."""
+    num_experts = len(bias)
+    weight_per_expert = topk_weights.new_zeros(len(topk_ids), num_experts + 1)  # Skipped ids go to the last column.
+    weight_per_expert = weight_per_expert.scatter_add(1, topk_ids.long().clamp(max=num_experts), topk_weights)
+    return weight_per_expert[:, :num_experts] @ bias
+
+
+class _FusedMoE(torch.autograd.Function):
+    """Saves `x`, the activation's input and the LoRA shrinks. Backward recomputes the activation.
+
+    Small things stay on `ctx`, because each saved tensor costs an activation checkpoint as much time as a launch.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, constants: _Constants, x: Tensor, topk_weights: Tensor, *lora_tensors: Tensor | None
+    ) -> tuple[Tensor, _PendingOutput]:
+        """Run the first phase. The output that it returns is not filled yet."""
+        topk_ids, up, down, activation, gemm, save_for_backward = constants
+        up = up.with_contiguous_lora(x.dtype)
+        down = down.with_contiguous_lora(x.dtype)
+        sorted_tokens = moe_permute(topk_ids, up.weight.shape[0], gemm.device_info)
+        hidden, preact, up_shrunk = gemm.run(UP, x, up, sorted_tokens, activation, save_for_backward)
+        down_output, finish_down_gemm = gemm.begin(DOWN, hidden, down, sorted_tokens, None, save_for_backward)
+        if save_for_backward:
+            ctx.save_for_backward(x, topk_weights, preact, up_shrunk, down_output.lora_shrunk)
+            ctx.constants = constants
+            ctx.sorted_tokens = sorted_tokens
+        return torch.empty_like(x), _PendingOutput(finish_down_gemm, down_output.out, sorted_tokens)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        x, topk_weights, preact, up_shrunk, down_shrunk = ctx.saved_tensors
+        topk_ids, up, down, activation, gemm, _ = ctx.constants
+        sorted_tokens = ctx.sorted_tokens
+        # The adapters' contiguous copies are made again, which saves keeping them for every layer.
+        contiguous_up = up.without_bias().with_contiguous_lora(x.dtype)
+        contiguous_down = down.with_contiguous_lora(x.dtype)
+        grad_topk_weights = torch.zeros_like(topk_weights)
+        grad_output = grad_output.contiguous()
+
+        # A transposed GEMM's LoRA shrink is the gradient at the output of A. Routing weights are applied later.
+        grad_hidden, _, grad_shrunk = gemm.run(
+            DOWN_GRAD, grad_output, contiguous_down, sorted_tokens, save_for_backward=True
+        )
+        grad_preact, hidden = activation_backward(
+            grad_hidden, preact, topk_weights, grad_topk_weights, sorted_tokens, activation
+        )
+        down_grads: tuple[Tensor | None, Tensor | None] = (None, None)
+        if down.lora:
+            dtype = down.lora.a.dtype
+            down_grads = (
+                lora_grad(grad_shrunk, hidden, sorted_tokens, dtype, gather=False, topk_weights=topk_weights),
+                lora_grad(down_shrunk, grad_output, sorted_tokens, dtype, gather=True, topk_weights=topk_weights),
+            )
+        del grad_hidden, hidden  # Lowers the peak memory.
+
+        grad_pairs, _, grad_shrunk = gemm.run(
+            UP_GRAD, grad_preact, contiguous_up, sorted_tokens, save_for_backward=True
+        )
+        up_grads: tuple[Tensor | None, Tensor | None] = (None, None)
+        if up.lora:
+            dtype = up.lora.a.dtype
+            up_grads = (
+                lora_grad(grad_shrunk, x, sorted_tokens, dtype, gather=True),
+                lora_grad(up_shrunk, grad_preact, sorted_tokens, dtype, gather=False),
+            )
+        del grad_preact
+
+        grad_x = torch.empty_like(x)
+        moe_sum(grad_pairs, topk_ids, None, sorted_tokens, grad_x, gemm.device_info)
+        return None, grad_x, grad_topk_weights, *up_grads, *down_grads

@@ -1,0 +1,267 @@
+"""Sort token-expert pairs by expert (`moe_permute`), and sum each token's results again (`moe_sum`).
+
+A pair is an index into the flattened `topk_ids` [T, top_k], so pair p belongs to token p // top_k. There are
+M = T * top_k of them. A pair whose id is not an expert's is skipped. Only indices are sorted: the GEMMs gather the
+tokens themselves. Unlike in vLLM's `moe_align_block_size`, an expert's rows are not padded to a block.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..int_math import cdiv, next_power_of_2
+from ..launch import gdc_wait_and_launch_dependents, launch, pdl_options
+from ..operands import DeviceInfo
+
+# In the one-kernel sort every program reads all the pairs, which takes too long for more than this.
+MAX_PAIRS_FOR_ONE_KERNEL = 4096
+# The pairs that one program of the two-kernel sort takes.
+CHUNK_SIZE = 1024
+SUM_BLOCK_N = 1024
+
+
+class SortedTokens(NamedTuple):
+    """The pairs in a stable order by expert. A place in that order is a row of the grouped GEMMs. All are int32."""
+
+    sorted_ids: Tensor  # [M]: each row's pair. Skipped pairs get no row, so the end may be unwritten.
+    expert_offsets: Tensor  # [E + 1]: expert e has the rows from expert_offsets[e] up to expert_offsets[e + 1].
+    pair_rows: Tensor  # [M]: each pair's row, the inverse of sorted_ids.
+    tile_counter: Tensor  # [1]: for the Hopper GEMM's tile scheduler. It is zero between kernels.
+    top_k: int
+
+    @property
+    def num_experts(self) -> int:
+        return self.expert_offsets.shape[0] - 1
+
+
+def max_m_tiles(m: int, block_m: int, sorted_tokens: SortedTokens | None) -> int:
+    """Bound a GEMM's M tiles without reading the device. Each expert may end in a partly filled tile."""
+    if sorted_tokens is None:
+        return cdiv(m, block_m)
+    return min(m, m // block_m + sorted_tokens.num_experts)
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def _sort_by_expert_kernel(
+    topk_ids_ptr,  # [M]
+    sorted_ids_ptr,  # This and the next three are the outputs: see SortedTokens.
+    expert_offsets_ptr,
+    pair_rows_ptr,
+    tile_counter_ptr,
+    num_pairs,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Sort few pairs in one launch, without atomics, so that every run gives the same order.
+
+    Grid: (E + 1,). Program e counts the pairs of the experts before e, and then places its own. The last program only
+    writes the total. PDL: waits at the start.
+    """
+    gdc_wait_and_launch_dependents(USE_PDL)
+    expert = tl.program_id(0)
+    tl.store(tile_counter_ptr, 0, expert == 0)
+    lanes = tl.arange(0, BLOCK)
+    earlier = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, num_pairs, BLOCK):
+        ids = tl.load(topk_ids_ptr + start + lanes, start + lanes < num_pairs, other=-1).to(tl.int32)
+        earlier += ((ids >= 0) & (ids < expert)).to(tl.int32)
+    next_row = tl.sum(earlier)
+    tl.store(expert_offsets_ptr + expert, next_row)
+    if expert < tl.num_programs(0) - 1:
+        for start in range(0, num_pairs, BLOCK):
+            is_own = tl.load(topk_ids_ptr + start + lanes, start + lanes < num_pairs, other=-1).to(tl.int32) == expert
+            rows = next_row + tl.cumsum(is_own.to(tl.int32), 0) - 1
+            tl.store(sorted_ids_ptr + rows, start + lanes, is_own)
+            tl.store(pair_rows_ptr + start + lanes, rows, is_own)
+            next_row += tl.sum(is_own.to(tl.int32))
+
+
+@triton.jit
+def _load_ids(topk_ids_ptr, pairs, num_pairs, num_experts):
+    """Load the pairs' experts, with `num_experts` for those that are skipped."""
+    ids = tl.load(topk_ids_ptr + pairs, pairs < num_pairs, other=-1).to(tl.int32)
+    return tl.where((ids >= 0) & (ids < num_experts), ids, num_experts)
+
+
+@triton.jit
+def _count_per_expert(ids, num_experts, BLOCK_E: tl.constexpr):
+    """Count the pairs of each expert, as [BLOCK_E]."""
+    return tl.histogram(tl.minimum(ids, BLOCK_E - 1), BLOCK_E, ids < num_experts)
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def _count_chunks_kernel(
+    topk_ids_ptr,  # [M]
+    counts_ptr,  # Output, [chunks, BLOCK_E]
+    num_pairs,
+    num_experts,
+    CHUNK_SIZE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Count each expert's pairs in each chunk: the first half of a counting sort.
+
+    Grid: (chunks,). One program counts one chunk. PDL: waits at the start.
+    """
+    gdc_wait_and_launch_dependents(USE_PDL)
+    ids = _load_ids(topk_ids_ptr, tl.program_id(0) * CHUNK_SIZE + tl.arange(0, CHUNK_SIZE), num_pairs, num_experts)
+    counts_ptrs = counts_ptr + tl.program_id(0) * BLOCK_E + tl.arange(0, BLOCK_E)
+    tl.store(counts_ptrs, _count_per_expert(ids, num_experts, BLOCK_E))
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def _scatter_chunks_kernel(
+    topk_ids_ptr,  # [M]
+    counts_ptr,  # [chunks, BLOCK_E]
+    sorted_ids_ptr,  # This and the next three are the outputs: see SortedTokens.
+    expert_offsets_ptr,
+    pair_rows_ptr,
+    tile_counter_ptr,
+    num_pairs,
+    num_experts,
+    CHUNK_SIZE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Give each pair its row: the second half of a counting sort, with the order of `_sort_by_expert_kernel`.
+
+    Grid: (chunks,). One program sums all chunks' counts, and then places its own chunk. PDL: waits at the start.
+    """
+    CHUNKS_PER_LOAD: tl.constexpr = 8192 // BLOCK_E
+    BLOCK: tl.constexpr = 128  # Pairs placed at once. Each is compared with all the others.
+    gdc_wait_and_launch_dependents(USE_PDL)
+    chunk = tl.program_id(0)
+    experts = tl.arange(0, BLOCK_E)
+    lanes = tl.arange(0, BLOCK)
+    in_all_chunks = tl.zeros((BLOCK_E,), tl.int32)
+    in_earlier_chunks = tl.zeros((BLOCK_E,), tl.int32)
+    for start in range(0, tl.num_programs(0), CHUNKS_PER_LOAD):
+        chunks = start + tl.arange(0, CHUNKS_PER_LOAD)[:, None]
+        counts = tl.load(counts_ptr + chunks * BLOCK_E + experts[None, :], chunks < tl.num_programs(0), other=0)
+        in_all_chunks += tl.sum(counts, 0)
+        in_earlier_chunks += tl.sum(tl.where(chunks < chunk, counts, 0), 0)
+    end_rows = tl.cumsum(in_all_chunks, 0)
+    if chunk == 0:
+        tl.store(expert_offsets_ptr + 1 + experts, end_rows, experts < num_experts)
+        tl.store(expert_offsets_ptr, 0)
+        tl.store(tile_counter_ptr, 0)
+    next_rows = end_rows - in_all_chunks + in_earlier_chunks
+    for start in range(chunk * CHUNK_SIZE, (chunk + 1) * CHUNK_SIZE, BLOCK):
+        ids = _load_ids(topk_ids_ptr, start + lanes, num_pairs, num_experts)
+        earlier_of_same_expert = (ids[:, None] == ids[None, :]) & (lanes[:, None] < lanes[None, :])
+        num_ahead = tl.sum(earlier_of_same_expert.to(tl.int32), 0)
+        rows = tl.gather(next_rows, tl.minimum(ids, BLOCK_E - 1), 0) + num_ahead
+        tl.store(sorted_ids_ptr + rows, start + lanes, ids < num_experts)
+        tl.store(pair_rows_ptr + start + lanes, rows, ids < num_experts)
+        next_rows += _count_per_expert(ids, num_experts, BLOCK_E)
+
+
+def moe_permute(topk_ids: Tensor, num_experts: int, device_info: DeviceInfo) -> SortedTokens:
+    """Sort the pairs of contiguous `topk_ids` [T, top_k] by expert."""
+    num_pairs = topk_ids.numel()
+    sorted_ids = topk_ids.new_empty(num_pairs, dtype=torch.int32)
+    expert_offsets = sorted_ids.new_empty(num_experts + 1)
+    pair_rows = sorted_ids.new_empty(num_pairs)
+    tile_counter = sorted_ids.new_empty(1)
+    pdl = pdl_options(device_info.hopper)
+    if num_pairs <= MAX_PAIRS_FOR_ONE_KERNEL:
+        launch(_sort_by_expert_kernel, num_experts + 1)(
+            topk_ids_ptr=topk_ids,
+            sorted_ids_ptr=sorted_ids,
+            expert_offsets_ptr=expert_offsets,
+            pair_rows_ptr=pair_rows,
+            tile_counter_ptr=tile_counter,
+            num_pairs=num_pairs,
+            BLOCK=1024,
+            num_warps=8,
+            **pdl,
+        )
+    else:
+        num_chunks = cdiv(num_pairs, CHUNK_SIZE)
+        block_e = max(32, next_power_of_2(num_experts))
+        counts = sorted_ids.new_empty(num_chunks, block_e)
+        launch(_count_chunks_kernel, num_chunks)(
+            topk_ids_ptr=topk_ids,
+            counts_ptr=counts,
+            num_pairs=num_pairs,
+            num_experts=num_experts,
+            CHUNK_SIZE=CHUNK_SIZE,
+            BLOCK_E=block_e,
+            **pdl,
+        )
+        launch(_scatter_chunks_kernel, num_chunks)(
+            topk_ids_ptr=topk_ids,
+            counts_ptr=counts,
+            sorted_ids_ptr=sorted_ids,
+            expert_offsets_ptr=expert_offsets,
+            pair_rows_ptr=pair_rows,
+            tile_counter_ptr=tile_counter,
+            num_pairs=num_pairs,
+            num_experts=num_experts,
+            CHUNK_SIZE=CHUNK_SIZE,
+            BLOCK_E=block_e,
+            **pdl,
+        )
+    return SortedTokens(sorted_ids, expert_offsets, pair_rows, tile_counter, topk_ids.shape[1])
+
+
+@triton.jit
+def _moe_sum_kernel(
+    x_ptr,  # [M, N], sorted by expert
+    topk_ids_ptr,  # [T, TOP_K]
+    pair_rows_ptr,  # [M]
+    topk_weights_ptr,  # [T, TOP_K], or None
+    out_ptr,  # [T, N]
+    num_experts,
+    N,
+    TOP_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Sum each token's rows in fp32, in the order of its `topk_ids`.
+
+    Grid: (T, N blocks). One program sums BLOCK_N columns of one token. PDL: waits at the start.
+    """
+    gdc_wait_and_launch_dependents(USE_PDL)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_N,), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        expert = tl.load(topk_ids_ptr + pair)
+        has_row = (expert >= 0) & (expert < num_experts)
+        # A skipped pair reads row 0 and drops it. With selects in place of masks, all loads are in flight together.
+        row = tl.where(has_row, tl.load(pair_rows_ptr + pair), 0).to(tl.int64)
+        values = tl.load(x_ptr + row * N + columns, columns < N).to(tl.float32)
+        if topk_weights_ptr is not None:
+            values *= tl.load(topk_weights_ptr + pair).to(tl.float32)
+        acc += tl.where(has_row, values, 0.0)
+    tl.store(out_ptr + token * N + columns, acc, columns < N)
+
+
+def moe_sum(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    sorted_tokens: SortedTokens,
+    out: Tensor,
+    device_info: DeviceInfo,
+) -> None:
+    """Fill `out` [T, N] with the sum of each token's rows of `x` [M, N], times `topk_weights` if they are given."""
+    num_tokens, top_k = topk_ids.shape
+    n = x.shape[1]
+    launch(_moe_sum_kernel, num_tokens, cdiv(n, SUM_BLOCK_N))(
+        x_ptr=x,
+        topk_ids_ptr=topk_ids,
+        pair_rows_ptr=sorted_tokens.pair_rows,
+        topk_weights_ptr=topk_weights,
+        out_ptr=out,
+        num_experts=sorted_tokens.num_experts,
+        N=n,
+        TOP_K=top_k,
+        BLOCK_N=SUM_BLOCK_N,
+        **pdl_options(device_info.hopper),
+    )
