@@ -10,10 +10,10 @@ from transformers import AutoTokenizer
 from workload import qwen3_30b
 
 from trainer_ext import load_model
-from trainer_ext.layers.routing import FREE, stacked
-from trainer_ext.rollout.engine import roll_out
-from trainer_ext.rollout.sampling import Row, Sampling, row_key
-from trainer_ext.update import forward
+from trainer_ext.layers.routing_replay import FREE, stacked
+from trainer_ext.rollout.generate import complete
+from trainer_ext.rollout.sequence import SamplingParams, Sequence, derive_seed
+from trainer_ext.scoring import forward
 
 MODES = {
     "bf16": ({}, "auto"),
@@ -34,8 +34,12 @@ def flips_in_effect(routing, recorded, counts):
 
 @torch.no_grad()
 def measure(model, prompts: list[list[int]], group: int, length: int, cache: str, stops: tuple[int, ...]) -> str:
-    rows = [Row(tuple(prompt), row_key(i, copy), length) for i, prompt in enumerate(prompts) for copy in range(group)]
-    roll_out(model, rows, Sampling(stop_tokens=stops), cache, record=True, progress=False)
+    rows = [
+        Sequence(tuple(prompt), derive_seed(i, copy), length)
+        for i, prompt in enumerate(prompts)
+        for copy in range(group)
+    ]
+    complete(model, rows, SamplingParams(stop_tokens=stops), cache, record=True, progress=False)
     left = max(map(len, prompts))
     ids = torch.full((len(rows), left + length), -1)
     for line, row in zip(ids, rows, strict=True):

@@ -7,9 +7,9 @@ import torch
 from workload import BYTES_PER_WEIGHT, GROUP, PROMPT_LENGTH, ceilings, decode_bytes, lora, now, qwen3_30b
 
 from trainer_ext import load_model
-from trainer_ext.rollout.decoder import BUCKETS
-from trainer_ext.rollout.engine import roll_out
-from trainer_ext.rollout.sampling import Row, Sampling
+from trainer_ext.rollout.generate import complete
+from trainer_ext.rollout.model_runner import BUCKETS
+from trainer_ext.rollout.sequence import SamplingParams, Sequence
 
 
 def timed(model, lengths: list[int], prompt: int = PROMPT_LENGTH) -> float:
@@ -17,11 +17,13 @@ def timed(model, lengths: list[int], prompt: int = PROMPT_LENGTH) -> float:
     rng = random.Random(0)
     prompts = [tuple(rng.choices(range(20000, 100000), k=prompt)) for _ in lengths[::GROUP]]
     rows = [
-        Row(prompts[index // GROUP], index, max(lengths), ended=lambda tokens, length=length: len(tokens) >= length)
+        Sequence(
+            prompts[index // GROUP], index, max(lengths), ended=lambda tokens, length=length: len(tokens) >= length
+        )
         for index, length in enumerate(lengths)
     ]
     start = now()
-    roll_out(model, rows, Sampling(), record=True, progress=False)
+    complete(model, rows, SamplingParams(), record=True, progress=False)
     return now() - start
 
 

@@ -33,8 +33,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_state(tmp_path, monkeypatch):
-    from trainer_ext.messages import say_once
+    from trainer_ext.log import log_once
 
     monkeypatch.setenv("TRAINER_EXT_TABLES", str(tmp_path / "tables"))
-    say_once.cache_clear()
+    log_once.cache_clear()
     torch.manual_seed(0)

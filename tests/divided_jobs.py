@@ -15,8 +15,8 @@ from tiny import chat_tokenizer, even_share, exchanges, logged, lora, pair, prom
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trainer_ext.cli import main
-from trainer_ext.loading.quantise import Slot
-from trainer_ext.rollout.decoder import Decoder
+from trainer_ext.loading.quantize import Slot
+from trainer_ext.rollout.model_runner import Decoder
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SIZE = int(sys.argv[1]) if __name__ == "__main__" else 1

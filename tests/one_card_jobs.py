@@ -16,12 +16,12 @@ from tiny import DEVICE, forward_logprobs, logged, token_lists
 from torch import distributed as dist
 
 from trainer_ext import generate
-from trainer_ext.backends import ops
-from trainer_ext.layers import peers
-from trainer_ext.layers.shards import sharded_layers
-from trainer_ext.loading.shard import is_sharded
+from trainer_ext.parallel import expert_group as expert_group
+from trainer_ext.parallel.fsdp_layers import sharded_layers
+from trainer_ext.parallel.fsdp_shard import is_sharded
+from trainer_ext.platforms import ops
 from trainer_ext.rollout import engine
-from trainer_ext.training import base
+from trainer_ext.trainers import hf_hooks as base
 
 # Between them they have both trainers, both kinds of weight and both precisions, for the fewest kernels to compile.
 JOBS = {
@@ -31,14 +31,14 @@ JOBS = {
 
 
 def train(job, model, backend):
-    captured, exchange = [], peers.Group._gather_and_scatter
+    captured, exchange = [], expert_group.Group._gather_and_scatter
 
     def noted(*args):
         captured.append(DEVICE.type == "cuda" and torch.cuda.is_current_stream_capturing())
         return exchange(*args)
 
     trainer = JOBS[job](model, **{"ddp_backend": backend} if backend != "none" else {})
-    with patch.object(peers.Group, "_gather_and_scatter", noted):
+    with patch.object(expert_group.Group, "_gather_and_scatter", noted):
         trainer.train()
         trainer.save_model()
         (prompt,) = token_lists(5)
@@ -62,7 +62,7 @@ def main(mode, backend, model, _, *jobs):
         divided_jobs.SIZE = RANKS
         # The product needs no group for one process. With one, NCCL's exchanges go into the graphs all the same.
         if RANKS == 1:
-            base.peers_for = lambda given: peers.Group(1, given["args"].device)
+            base.peers_for = lambda given: expert_group.Group(1, given["args"].device)
     for job in jobs:
         trainer = train(job, model, backend)
         if job != jobs[-1]:

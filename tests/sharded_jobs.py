@@ -19,8 +19,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from trainer_ext import generate
-from trainer_ext.layers import shards
-from trainer_ext.loading import shard
+from trainer_ext.parallel import fsdp_layers as shards
+from trainer_ext.parallel import fsdp_shard as shard
 
 SERVERS = ExitStack()
 # An odd rank, so that the processes' parts differ in size. The head and the norm train whole.
@@ -127,7 +127,7 @@ def let_accelerate_shard_on_cpus():
 
 def run(*jobs):
     with SERVERS, pytest.MonkeyPatch.context() as changes:
-        changes.setattr("trainer_ext.training.policy_check.PROBE_TOKENS", 8)
+        changes.setattr("trainer_ext.rollout.vllm.policy_check.PROBE_TOKENS", 8)
         changes.setenv("no_proxy", "127.0.0.1")
         for name, module in vllm_stand_in.MODULES.items():
             changes.setitem(sys.modules, name, module)

@@ -13,9 +13,9 @@ from tiny import DEVICE, saved, tiny, token_lists
 
 from trainer_ext import load_model
 from trainer_ext.cli import main
+from trainer_ext.errors import InputError
 from trainer_ext.loading import model_files
 from trainer_ext.loading.source import read_source
-from trainer_ext.messages import InputError
 
 IDS = torch.tensor(token_lists(12), device=DEVICE)
 FP8 = PUBLISHED["Qwen3-30B-A3B-FP8"]

@@ -11,8 +11,8 @@ from support.published import PUBLISHED, without_quantization, write_published
 from tiny import DEVICE, exchanges, logged, lora, saved, settings, tiny, token_lists, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer, load_model
-from trainer_ext.formats.tensor import QuantisedTensor
-from trainer_ext.messages import InputError
+from trainer_ext.errors import InputError
+from trainer_ext.layers.quantized_tensor import QuantizedTensor
 
 IDS = torch.tensor(token_lists(12, 12), device=DEVICE)
 LABELS = torch.tensor([0, 2], device=DEVICE)
@@ -26,7 +26,7 @@ def classifier():
 def trained_head(model):
     model(input_ids=IDS, labels=LABELS).loss.backward()
     (head,) = (p for name, p in model.named_parameters() if ".score." in name and p.requires_grad)
-    assert not isinstance(head, QuantisedTensor) and head.grad.any()
+    assert not isinstance(head, QuantizedTensor) and head.grad.any()
     return head
 
 
@@ -79,7 +79,7 @@ def test_experts_outside_the_registry_are_not_left_float_in_a_quantized_model(tm
     for given in (saved(tmp_path, model), model):
         with pytest.raises(InputError, match="cannot quantize the experts of Llama4"):
             load_model(given, weight_format="fp8")
-    assert not any(isinstance(p, QuantisedTensor) for p in model.parameters())
+    assert not any(isinstance(p, QuantizedTensor) for p in model.parameters())
 
 
 class Planned(Exception):

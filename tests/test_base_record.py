@@ -14,7 +14,7 @@ from tiny import adapter_weights, even_share, exchanges, logged, lora, prompts, 
 from transformers import AutoModelForCausalLM
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
-from trainer_ext.formats.tensor import format_of
+from trainer_ext.layers.quantized_tensor import format_of
 from trainer_ext.loading.base_record import RECORD_NAME, base_differences, read_base_record
 from trainer_ext.loading.origin import current_record
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from support.data_files import assistant, calling, tokenizer_for, user
 
-from trainer_ext.inputs.final_number import answer_value, final_number
-from trainer_ext.inputs.rewards import final_number_reward, load_reward
+from trainer_ext.data.final_number import answer_value, final_number
+from trainer_ext.recipe.rewards import final_number_reward, load_reward
 
 NUMBERS = {
     "It is 1,000.": 1000,

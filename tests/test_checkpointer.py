@@ -28,9 +28,9 @@ from support.runs import (
 from tiny import exchanges, logged, lora, prompts, saved
 from transformers import TrainerCallback, TrainerState
 
-from trainer_ext.messages import InputError
-from trainer_ext.training import checkpointer
-from trainer_ext.training.checkpoint_files import find_defect
+from trainer_ext.errors import InputError
+from trainer_ext.trainers.checkpointing import checkpointer
+from trainer_ext.trainers.checkpointing.checkpoint_files import find_defect
 
 pytestmark = pytest.mark.usefixtures("default_signals")
 

@@ -19,12 +19,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.data_files import assistant, calling, jsonl, own_cache, user, write  # noqa: F401
 
-from trainer_ext.inputs import arrow, convert, files
-from trainer_ext.inputs.columns import Columns, sft_forms
-from trainer_ext.inputs.data import from_files, load_datasets, load_source
-from trainer_ext.inputs.recipe import DatasetSource, Recipe
-from trainer_ext.inputs.settings import read_flags
-from trainer_ext.messages import InputError, printable
+from trainer_ext.data import arrow, convert, files
+from trainer_ext.data.columns import Columns, sft_forms
+from trainer_ext.errors import InputError
+from trainer_ext.log import printable
+from trainer_ext.recipe.datasets import from_files, load_datasets, load_source
+from trainer_ext.recipe.recipe import DatasetSource, Recipe
+from trainer_ext.recipe.settings import read_flags
 
 GRPO = Columns({"answer": "answer"}, [{"prompt"}])
 SFT = Columns({}, sft_forms("text"), text_field="text")

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_quantised import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
+from test_quantized import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
 from tiny import lora, saved, tiny
 from workload import qwen3_30b_config
 
 from trainer_ext import apply_safe_defaults, load_model
-from trainer_ext.backends import defaults
-from trainer_ext.backends.capabilities import FORMATS, capability, choose_backend, require_fp8_hardware
-from trainer_ext.backends.device import Device, detect
 from trainer_ext.cli import main
 from trainer_ext.loading import base as loading
+from trainer_ext.platforms import env as defaults
+from trainer_ext.platforms.capabilities import FORMATS, capability, choose_backend, require_fp8_hardware
+from trainer_ext.platforms.device import Device, detect
 
 ROOT = Path(__file__).parents[1]
 NUMBERS = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0), (12, 1)]

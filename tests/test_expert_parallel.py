@@ -13,11 +13,11 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
 from test_eval import stock  # noqa: F401
-from test_quantised import BLOCK_FP8, block_fp8, mxfp4, write
+from test_quantized import BLOCK_FP8, block_fp8, mxfp4, write
 from tiny import DEVICE, exchanges, lora, saved, settings, tiny, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer
-from trainer_ext.inputs.settings import SHIPPED
+from trainer_ext.recipe.settings import SHIPPED
 
 EQUAL = ["sft", "fp8", "nvfp4", "stacked", "mxfp4", "object", "grpo", "accumulated", "buckets", "recurrent", "idle"]
 

@@ -1,11 +1,11 @@
-"""Checkpoints that each format's own tool has quantised, against the values that the same tool decodes."""
+"""Checkpoints that each format's own tool has quantized, against the values that the same tool decodes."""
 
 import json
 from types import SimpleNamespace
 
 import pytest
 import torch
-from test_quantised import assert_trains_like, write
+from test_quantized import assert_trains_like, write
 from tiny import tiny
 from torch import nn
 from transformers import FineGrainedFP8Config
@@ -65,10 +65,10 @@ def test_compressed_tensors(tmp_path, scheme):
 
 
 def test_modelopt_nvfp4(tmp_path):
-    quantiser = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
 
     def store(key, shape):
-        codes, scale, overall = quantiser.quantize(one_layer(shape)[0].weight.data, 16)
+        codes, scale, overall = quantizer.quantize(one_layer(shape)[0].weight.data, 16)
         values = codes.dequantize(torch.float32, scale=scale, double_scale=overall, block_sizes={-1: 16})
         return {key: codes._quantized_data, f"{key}_scale": scale, f"{key}_scale_2": overall}, values
 
@@ -78,10 +78,10 @@ def test_modelopt_nvfp4(tmp_path):
 
 @pytest.mark.parametrize(("algorithm", "axis"), [("FP8", None), ("FP8_PER_CHANNEL_PER_TOKEN", 0)])
 def test_modelopt_fp8(tmp_path, algorithm, axis):
-    quantiser = pytest.importorskip("modelopt.torch.quantization.qtensor").FP8QTensor
+    quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").FP8QTensor
 
     def store(key, shape):
-        codes, scale = quantiser.quantize(one_layer(shape)[0].weight.data, axis=axis)
+        codes, scale = quantizer.quantize(one_layer(shape)[0].weight.data, axis=axis)
         return {key: codes._quantized_data, f"{key}_scale": scale.squeeze()}, codes.dequantize(scale=scale)
 
     _, reference = write(tmp_path, tiny(**SIZES), store, {"quant_method": "modelopt", "quant_algo": algorithm})
@@ -90,10 +90,10 @@ def test_modelopt_fp8(tmp_path, algorithm, axis):
 
 def test_the_block_fp8_of_transformers(tmp_path):
     config = FineGrainedFP8Config()
-    quantiser = Fp8Quantize(SimpleNamespace(quantization_config=config))
+    quantizer = Fp8Quantize(SimpleNamespace(quantization_config=config))
 
     def store(key, shape):
-        stored = quantiser.convert({key: [one_layer(shape)[0].weight.data]})
+        stored = quantizer.convert({key: [one_layer(shape)[0].weight.data]})
         return stored, stored[key].float() * torch.kron(stored[f"{key}_scale_inv"], torch.ones(128, 128))
 
     _, reference = write(tmp_path, tiny(**SIZES), store, config.to_dict())

@@ -9,12 +9,12 @@ import pytest
 import sharded_jobs
 from peft import IA3Config, PeftModel
 from test_expert_parallel import assert_as_one_process, facts
-from test_quantised import BLOCK_FP8, block_fp8, mxfp4, write
+from test_quantized import BLOCK_FP8, block_fp8, mxfp4, write
 from tiny import DEVICE, adapter_weights, exchanges, lora, saved, settings, tiny, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.cli import main
-from trainer_ext.inputs.settings import SHIPPED
+from trainer_ext.recipe.settings import SHIPPED
 
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
 FROM_FILES = ["fp8", "nvfp4", "mxfp4", "grpo", "accumulated", "fp8_grpo"]

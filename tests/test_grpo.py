@@ -24,9 +24,9 @@ from tiny import (
 
 import trainer_ext
 from trainer_ext import GRPOConfig, GRPOTrainer, load_model
+from trainer_ext.layers import lm_head as head
 from trainer_ext.layers.experts import experts_modules
-from trainer_ext.update import head
-from trainer_ext.update.forward import score
+from trainer_ext.scoring.forward import score_completions
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 
@@ -123,7 +123,7 @@ def test_flash_attention_on_packed_rows_equals_padded_rows(family):
     mask[2, :17], mask[3, 51:] = 0, 0
     results = []
     for pack in (True, False):
-        logprobs = score(model, ids, mask, 20, pack=pack).logprobs
+        logprobs = score_completions(model, ids, mask, 20, pack=pack).logprobs
         grads = torch.autograd.grad(logprobs.sum(), [p for p in model.parameters() if p.requires_grad])
         results.append((logprobs, torch.cat([grad.flatten() for grad in grads])))
     assert (results[0][0] - results[1][0]).abs().mean() < 0.02
@@ -212,7 +212,7 @@ def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family
     trainer._get_per_token_logps_and_entropies = watched
     trainer.train()
     assert logged(trainer, "mismatch/routing_flips")[0] > 0.3 and len(calls) == 4
-    from trainer_ext.update import layout
+    from trainer_ext.scoring import packing as layout
 
     for at, ids, mask, completion, routes in calls:
         tokens = (layout.packed if trainer._packs else layout.padded)(ids, mask, completion)

@@ -6,7 +6,7 @@ from support.data_files import calling, tokenizer_for, user
 from tiny import even_share, settings, tiny
 
 from trainer_ext import GRPOConfig, GRPOTrainer
-from trainer_ext.messages import InputError
+from trainer_ext.errors import InputError
 
 RESULT = {"role": "tool", "content": "Sunny"}
 ARGUMENTS = [{"city": "Rome"}, {"days": 3}]

@@ -9,7 +9,8 @@ from tiny import adapter_weights, even_share, logged, lora, pair, prompts, setti
 
 import trainer_ext
 from trainer_ext import GRPOConfig, GRPOTrainer, generate, load_model
-from trainer_ext.messages import InputError, logger
+from trainer_ext.errors import InputError
+from trainer_ext.log import logger
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 

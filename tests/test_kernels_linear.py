@@ -13,8 +13,8 @@ from support.kernel_cases import (
     relative_error,
 )
 
-from trainer_ext.backends.ops import table_format
 from trainer_ext.kernels.gemm.config import GemmConfig, LayerShape
+from trainer_ext.platforms.ops import table_format
 
 pytest.importorskip("triton")
 from trainer_ext.kernels.linear import linear

@@ -4,8 +4,8 @@ import pytest
 import torch
 from support.kernel_cases import H100_INFO, MoECase, make_dispatcher, random_projection
 
-from trainer_ext.backends import ops
 from trainer_ext.kernels.gemm.config import DENSE, DOWN, UP, W8A8_ROLES, LayerShape
+from trainer_ext.platforms import ops
 
 pytest.importorskip("triton")
 import triton

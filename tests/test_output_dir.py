@@ -7,7 +7,7 @@ import pytest
 from support.runs import EVERY_STEP, checkpoints, fail, grpo, one_layer, sft
 from tiny import saved
 
-from trainer_ext.messages import InputError
+from trainer_ext.errors import InputError
 
 USERS_FILES = ["rows.jsonl", "config.json", "modeling_mine.py", "other-run/adapter_model.safetensors"]
 

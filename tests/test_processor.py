@@ -10,7 +10,7 @@ from support.published import write_published
 from tiny import TEMPLATE, exchanges, logged, saved, settings
 
 from trainer_ext import SFTConfig, SFTTrainer
-from trainer_ext.messages import InputError
+from trainer_ext.errors import InputError
 
 CHAT = [{"role": "user", "content": "w5"}, {"role": "assistant", "content": "w6 w7"}]
 

@@ -13,8 +13,8 @@ from tiny import DEVICE, adapter_weights, even_share, exchanges, logged, prompts
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
 from trainer_ext.cli import main
-from trainer_ext.formats.tensor import QuantisedTensor, format_of
-from trainer_ext.loading.estimate import cache_bytes, estimate_memory, weight_formats
+from trainer_ext.cli.memory_estimate import cache_bytes, estimate_memory, weight_formats
+from trainer_ext.layers.quantized_tensor import QuantizedTensor, format_of
 from trainer_ext.loading.source import read_source
 
 IDS = torch.tensor(token_lists(12, 12), device=DEVICE)
@@ -40,7 +40,7 @@ def lora():
 
 
 def held_bytes(model):
-    parts = (p.stored.tensors().values() if isinstance(p, QuantisedTensor) else [p] for p in model.parameters())
+    parts = (p.stored.tensors().values() if isinstance(p, QuantizedTensor) else [p] for p in model.parameters())
     return sum(tensor.nbytes for tensors in parts for tensor in tensors)
 
 
@@ -49,7 +49,7 @@ def test_it_equals_stock_on_the_dequantized_weights(name, tmp_path):
     reference = write_published(CHECKPOINTS[name], tmp_path)
     ours = load_model(tmp_path, lora(), **EXACT)
     stacks = [p for name, p in ours.named_parameters() if ".experts." in name and p.ndim == 3]
-    assert stacks and all(isinstance(p, QuantisedTensor) == bool(CHECKPOINTS[name].writers) for p in stacks)
+    assert stacks and all(isinstance(p, QuantizedTensor) == bool(CHECKPOINTS[name].writers) for p in stacks)
     assert sum(".experts." in name for name in adapter_weights(ours)) == 2 * len(stacks)
     check_logits_and_gradients(ours, with_adapter_of(ours, reference))
 
@@ -62,7 +62,7 @@ def test_doctor_counts_the_weights_that_a_load_holds(name, tmp_path):
     formats = weight_formats(source, skeleton, source.format("auto"))
     model = load_model(tmp_path, use_kernels=False)
     assert model.dtype == torch.bfloat16 and format_of(model) == source.format("auto")
-    assert formats == {name: p.stored.format for name, p in model.named_parameters() if isinstance(p, QuantisedTensor)}
+    assert formats == {name: p.stored.format for name, p in model.named_parameters() if isinstance(p, QuantizedTensor)}
     assert estimate_memory(skeleton, formats, 2, 1, 1, 1)["weights"] == pytest.approx(held_bytes(model), rel=0.03)
 
 

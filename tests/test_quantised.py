@@ -1,4 +1,4 @@
-"""Quantised checkpoints, and quantising on load."""
+"""Quantized checkpoints, and quantizing on load."""
 
 import copy
 import json
@@ -28,8 +28,8 @@ from tiny import (
 )  # fmt: skip
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, generate, load_model
-from trainer_ext.formats.tensor import QuantisedTensor
 from trainer_ext.kernels.quant.quant_ref import dequantize
+from trainer_ext.layers.quantized_tensor import QuantizedTensor
 
 E4M3 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -114,7 +114,7 @@ def assert_trains_like(folder, reference, config=None):
     out = generate(ours, [prompt], max_new_tokens=5)
     wanted = forward_logprobs(stock, prompt, out.completion_ids[0])
     torch.testing.assert_close(torch.tensor(out.logprobs[0]), wanted, atol=3e-4, rtol=0)
-    return {name: p.stored for name, p in ours.named_parameters() if isinstance(p, QuantisedTensor)}
+    return {name: p.stored for name, p in ours.named_parameters() if isinstance(p, QuantizedTensor)}
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
@@ -151,13 +151,13 @@ def test_mxfp4_of_gpt_oss_as_published(tmp_path):
     assert len(assert_trains_like(tmp_path, reference)) == 4
 
 
-def test_a_quantised_head_and_router_are_decoded_with_a_log_line(tmp_path, caplog):
+def test_a_quantized_head_and_router_are_decoded_with_a_log_line(tmp_path, caplog):
     _, reference = write(tmp_path, tiny(), block_fp8, BLOCK_FP8, lambda key: "embed" not in key)
     assert_trains_like(tmp_path, reference)
     assert "lm_head.weight is decoded" in caplog.text and "model.layers.*.mlp.gate.weight is decoded" in caplog.text
 
 
-def test_bf16_dequantises_and_says_so(tmp_path, caplog):
+def test_bf16_dequantizes_and_says_so(tmp_path, caplog):
     _, reference = write(tmp_path, tiny(), block_fp8, BLOCK_FP8)
     torch.testing.assert_close(load_model(tmp_path, weight_format="bf16").state_dict(), reference.state_dict())
     assert "is dequantized" in caplog.text
@@ -208,7 +208,7 @@ def test_other_schemes_are_refused_before_loading(tmp_path, config, options, mes
 def decoded_copy(model, family):
     plain = tiny(family, intermediate_size=96, moe_intermediate_size=96)
     for name, parameter in model.named_parameters():
-        if isinstance(parameter, QuantisedTensor):
+        if isinstance(parameter, QuantizedTensor):
             stack = torch.stack([dequantize(parameter.stored, e) for e in range(len(parameter.stored.data))])
             target = plain.get_parameter(name)
             stack = (stack.mT if family == "gpt_oss" and target.ndim == 3 else stack).reshape(target.shape)
@@ -221,11 +221,11 @@ def decoded_copy(model, family):
     ("family", "format"),
     [("qwen3_moe", "fp8"), ("qwen3_moe", "nvfp4"), ("mixtral", "mxfp4"), ("granitemoe", "fp8"), ("gpt_oss", "nvfp4")],
 )
-def test_a_checkpoint_and_a_model_quantise_alike(tmp_path, family, format):
+def test_a_checkpoint_and_a_model_quantize_alike(tmp_path, family, format):
     model = tiny(family, intermediate_size=96, moe_intermediate_size=96)
     from_files = load_model(saved(tmp_path, model, max_shard_size="100KB"), weight_format=format)
     in_memory = load_model(model, weight_format=format)
-    assert sum(isinstance(p, QuantisedTensor) for p in in_memory.parameters()) == 12
+    assert sum(isinstance(p, QuantizedTensor) for p in in_memory.parameters()) == 12
     torch.testing.assert_close(from_files(IDS).logits, in_memory(IDS).logits)
     check_logits_and_gradients(
         *(load_model(m, lora()) for m in (from_files, decoded_copy(in_memory, family)) if torch.manual_seed(0))
@@ -255,12 +255,12 @@ def test_training_saving_and_reloading(tmp_path, format, rounded):
     grpo = GRPOTrainer(model, even_share, config, prompts(), processing_class=tokenizer())
     grpo.train()
     assert max(logged(grpo, "mismatch/kl")) < (1e-3 if rounded else 1e-8)
-    assert all(p.fp8_activations == bool(rounded) for p in model.parameters() if isinstance(p, QuantisedTensor))
+    assert all(p.fp8_activations == bool(rounded) for p in model.parameters() if isinstance(p, QuantizedTensor))
     with pytest.raises(ValueError, match="cannot be merged"):
         model.merge_and_unload()
 
 
-def test_quantised_weights_do_not_train_or_save_without_lora(tmp_path):
+def test_quantized_weights_do_not_train_or_save_without_lora(tmp_path):
     with pytest.raises(ValueError, match="only with LoRA"):
         SFTTrainer(tiny(), SFTConfig(**settings(tmp_path, weight_format="fp8")), None, exchanges(), None, tokenizer())
     with pytest.raises(ValueError, match="not serializable"):

@@ -102,7 +102,7 @@ def test_grpo_from_a_recipe(tmp_path):
     assert all(weight.any() for weight in adapter_weights(in_stock_peft(tmp_path)).values())
 
 
-def test_quantising_on_load_keeps_the_loss():
+def test_quantizing_on_load_keeps_the_loss():
     losses = {format: loss(load_model(granite(), weight_format=format), 256) for format in ("bf16", "fp8", "nvfp4")}
     print("Test loss:", losses)
     assert losses["fp8"] == pytest.approx(losses["bf16"], rel=0.02)
@@ -110,7 +110,7 @@ def test_quantising_on_load_keeps_the_loss():
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])
-def test_sft_on_quantised_weights_and_its_adapter_on_bf16(tmp_path, format):
+def test_sft_on_quantized_weights_and_its_adapter_on_bf16(tmp_path, format):
     """As chats: on the bare text, so short a run raises the loss of some test rows, in bf16 too."""
     model = load_model(granite(), LoraConfig(r=8, lora_alpha=16), weight_format=format)
     before = answer_loss(model)

@@ -16,11 +16,11 @@ from support.data_files import own_cache  # noqa: F401
 from tiny import chat_tokenizer, exchanges, lora, saved, tiny
 
 from trainer_ext.cli import main
-from trainer_ext.inputs import rewards
-from trainer_ext.inputs.recipe import Recipe
-from trainer_ext.inputs.resolved import resolved_text
-from trainer_ext.inputs.settings import SHIPPED, read_flags, read_settings
-from trainer_ext.messages import InputError
+from trainer_ext.errors import InputError
+from trainer_ext.recipe import rewards
+from trainer_ext.recipe.recipe import Recipe
+from trainer_ext.recipe.resolved import resolved_text
+from trainer_ext.recipe.settings import SHIPPED, read_flags, read_settings
 
 RECIPE = """\
 model_name_or_path: model
@@ -261,7 +261,7 @@ def test_code_that_exits_does_not_end_the_run_as_a_success(folder, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (folder / "exits.py").write_text("raise SystemExit")
     assert run(folder, RECIPE, "--reward_funcs", "exits.reward") == 2
-    monkeypatch.setattr("trainer_ext.grpo.GRPOTrainer.training_step", lambda *_: sys.exit())
+    monkeypatch.setattr("trainer_ext.trainers.grpo.GRPOTrainer.training_step", lambda *_: sys.exit())
     assert run(folder, RECIPE) == 2
 
 

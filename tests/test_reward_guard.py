@@ -9,8 +9,8 @@ import torch
 from support.runs import assert_same_weights, checkpoints, finished, grpo
 from tiny import even_share, prompts
 
-from trainer_ext.messages import RewardError
-from trainer_ext.training.rewards import RewardGuard
+from trainer_ext.errors import RewardError
+from trainer_ext.trainers.rewards import RewardGuard
 
 BATCH = {"prompts": ["a", "b"], "completions": ["x", "y"]}
 

@@ -9,7 +9,7 @@ from datasets import Dataset
 from support.runs import EVERY_STEP, assert_same_weights, finished, grpo, one_layer, sft
 from tiny import exchanges, lora, prompts, saved
 
-from trainer_ext.messages import InputError
+from trainer_ext.errors import InputError
 
 
 @pytest.fixture(scope="module")

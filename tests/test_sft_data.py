@@ -10,11 +10,11 @@ from tiny import settings, tiny, token_lists, tokenizer, words
 from transformers import ProcessorMixin
 
 from trainer_ext import SFTConfig, SFTTrainer
-from trainer_ext.inputs.chat_template import ChatTemplate
-from trainer_ext.inputs.columns import Columns, sft_forms
-from trainer_ext.inputs.data import from_files
-from trainer_ext.inputs.sft_data import RowTokenizer
-from trainer_ext.messages import InputError
+from trainer_ext.data.chat_template import ChatTemplate
+from trainer_ext.data.columns import Columns, sft_forms
+from trainer_ext.data.sft_data import RowTokenizer
+from trainer_ext.errors import InputError
+from trainer_ext.recipe.datasets import from_files
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [SYSTEM, user("Hi"), assistant("Hello")]

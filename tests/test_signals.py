@@ -14,7 +14,7 @@ from tiny import DEVICE, even_share, exchanges, saved
 
 from trainer_ext import SFTTrainer
 from trainer_ext.cli import main
-from trainer_ext.training.signals import StopSignals
+from trainer_ext.trainers.checkpointing.signals import StopSignals
 
 pytestmark = [pytest.mark.usefixtures("default_signals"), pytest.mark.filterwarnings("ignore:.*fork")]
 

@@ -8,9 +8,10 @@ import pytest
 from support.runs import EVERY_STEP, At, checkpoints, fail, grpo, sft
 from tiny import even_share, logged, prompts
 
-from trainer_ext.messages import InputError, say_once
+from trainer_ext.errors import InputError
+from trainer_ext.log import log_once
 from trainer_ext.rollout import engine
-from trainer_ext.training import step_metrics
+from trainer_ext.trainers import step_metrics
 
 
 def poison(trainer):
@@ -66,6 +67,6 @@ def test_the_decode_graphs_are_freed_however_a_call_ends(tmp_path):
 def test_each_trainer_gets_its_warnings(tmp_path, caplog):
     for _ in range(2):
         sft(tmp_path)
-        say_once("Mind the gap.")
-        say_once("Mind the gap.")
+        log_once("Mind the gap.")
+        log_once("Mind the gap.")
     assert caplog.text.count("Mind the gap.") == 2

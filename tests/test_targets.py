@@ -12,8 +12,8 @@ from support.published import write_published
 from tiny import FAMILIES, adapter_weights, saved, tiny
 
 from trainer_ext import load_model
+from trainer_ext.errors import InputError
 from trainer_ext.loading.targets import MAX_LORA_RANK
-from trainer_ext.messages import InputError
 
 MLP = ["gate_proj", "up_proj", "down_proj"]
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", *MLP]

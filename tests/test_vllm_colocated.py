@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import vllm_stand_in
-from test_quantised import BLOCK_FP8, block_fp8, write
+from test_quantized import BLOCK_FP8, block_fp8, write
 from test_vllm_server import build, model, short_probes  # noqa: F401
 from tiny import adapter_weights, logged, saved, tiny
 
-from trainer_ext.backends import defaults
-from trainer_ext.backends.device import Device
-from trainer_ext.messages import ServerError
+from trainer_ext.errors import ServerError
+from trainer_ext.platforms import env as defaults
+from trainer_ext.platforms.device import Device
 
 
 @pytest.fixture(autouse=True)

@@ -13,10 +13,11 @@ from trl.generation import vllm_client
 from vllm_stand_in import StandIn
 
 from trainer_ext import GRPOConfig, GRPOTrainer, load_model
+from trainer_ext.errors import ServerError
 from trainer_ext.kernels.quant.quant_ref import dequantize
-from trainer_ext.messages import ServerError
-from trainer_ext.rollout.sampling import Row, Sampling
-from trainer_ext.training import policy_check, served
+from trainer_ext.rollout.sequence import SamplingParams, Sequence
+from trainer_ext.rollout.vllm import backend as served
+from trainer_ext.rollout.vllm import policy_check
 
 
 @pytest.fixture(autouse=True)
@@ -140,9 +141,9 @@ def test_an_evaluation_sends_the_adapter_once(tmp_path):
 def test_trls_client_reads_the_same_completion_from_the_stand_in(monkeypatch):
     """It has no route for adapters, so the two clients share only this one."""
     monkeypatch.setattr(vllm_client, "is_vllm_available", lambda *_, **__: True)
-    row = Row((5, 6, 7), 11, 6)
+    row = Sequence((5, 6, 7), 11, 6)
     with StandIn(model()) as server:
-        served.Server(server.url, 10).roll_out("base", [row], Sampling(), [])
+        served.Server(server.url, 10).roll_out("base", [row], SamplingParams(), [])
         client = vllm_client.VLLMClient(server.url)
         theirs = client.generate([list(row.prompt)], max_tokens=row.limit, generation_kwargs={"seed": row.key})
     assert len(row.tokens) == 6 and theirs["completion_ids"] == [row.tokens]

@@ -11,7 +11,7 @@ from support.published import write_published
 from tiny import tiny
 
 from trainer_ext import load_model
-from trainer_ext.messages import InputError
+from trainer_ext.errors import InputError
 
 GRANITE_HYBRID = {
     "layer_types": ["mamba", "attention"],

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from trainer_ext import load_model
-from trainer_ext.backends.device import default_device
+from trainer_ext.platforms.device import default_device
 
 DEVICE = default_device()
 VOCABULARY = 96

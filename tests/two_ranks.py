@@ -18,9 +18,10 @@ from tiny import adapter_weights, even_share, exchanges, lora, prompts, settings
 from transformers import TrainerCallback, TrainerState
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from trainer_ext.messages import InputError, RewardError
-from trainer_ext.training import base, ranks
-from trainer_ext.training.checkpoint_files import find_defect
+from trainer_ext.errors import InputError, RewardError
+from trainer_ext.parallel import ranks
+from trainer_ext.trainers import hf_hooks as base
+from trainer_ext.trainers.checkpointing.checkpoint_files import find_defect
 
 FOLDER, RANK, RANKS = sys.argv[1], int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 COMMON = settings(

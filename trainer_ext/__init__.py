@@ -13,12 +13,12 @@ if TYPE_CHECKING:
         get_quantization_config,
     )
 
-    from .backends.defaults import apply_safe_defaults
     from .configs import GRPOConfig, ModelConfig, SFTConfig
-    from .grpo import GRPOTrainer
     from .loading.model import load_model
-    from .rollout.generation import generate
-    from .sft import SFTTrainer
+    from .platforms.env import apply_safe_defaults
+    from .rollout.generate import generate
+    from .trainers.grpo import GRPOTrainer
+    from .trainers.sft import SFTTrainer
 
 __all__ = [
     "DatasetMixtureConfig",
@@ -40,12 +40,12 @@ __all__ = [
 # The other names are TRL's own. Its scripts import them on the same line as a trainer.
 _HOMES = {
     "GRPOConfig": "configs",
-    "GRPOTrainer": "grpo",
+    "GRPOTrainer": "trainers.grpo",
     "ModelConfig": "configs",
     "SFTConfig": "configs",
-    "SFTTrainer": "sft",
-    "apply_safe_defaults": "backends.defaults",
-    "generate": "rollout.generation",
+    "SFTTrainer": "trainers.sft",
+    "apply_safe_defaults": "platforms.env",
+    "generate": "rollout.generate",
     "load_model": "loading.model",
 }
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import trl
 
-from .backends.capabilities import FORMATS, capability
-from .backends.device import default_device, detect
+from .platforms.capabilities import FORMATS, capability
+from .platforms.device import default_device, detect
 
 
 @dataclass

@@ -15,11 +15,10 @@ from typing import NamedTuple
 
 import torch
 import triton
+from trainer_ext.kernels.pages import LayerPages, PagedRows, Pool
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from trainer_ext.backends.capabilities import device_info
-from trainer_ext.backends.device import Device
 from trainer_ext.kernels import pages_triton
 from trainer_ext.kernels.gemm.config import LayerShape
 from trainer_ext.kernels.gemm.dispatch import GemmDispatcher
@@ -28,12 +27,13 @@ from trainer_ext.kernels.linear import linear
 from trainer_ext.kernels.moe.fused_moe import fused_moe
 from trainer_ext.kernels.moe.router import topk, topk_softmax
 from trainer_ext.kernels.operands import Activation, Lora, Projection, Weight
-from trainer_ext.kernels.pages import LayerPages, PagedRows, Pool
 from trainer_ext.kernels.quant.quant_ref import E4M3, quantize
 from trainer_ext.kernels.rms_norm import fused_add_rms_norm, rms_norm
 from trainer_ext.kernels.rope import rope
 from trainer_ext.kernels.rope_ref import QKNorm
 from trainer_ext.kernels.sampling import gumbel_max_sample, logsumexp
+from trainer_ext.platforms.capabilities import device_info
+from trainer_ext.platforms.device import Device
 
 TARGETS = {
     "8.0": (GPUTarget("cuda", 80, 32), Device("cuda", "NVIDIA A100-SXM4-80GB", (8, 0))),

@@ -10,13 +10,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from trainer_ext.backends.capabilities import device_info
-from trainer_ext.backends.device import default_device, detect
-from trainer_ext.backends.ops import table_format
 from trainer_ext.kernels.gemm.config import ROLES, ConfigTable, LayerShape
 from trainer_ext.kernels.moe import fused_moe_ref
 from trainer_ext.kernels.operands import Activation, DeviceInfo, Lora, Projection, Weight
 from trainer_ext.kernels.quant.quant_ref import dequantize, quantize
+from trainer_ext.platforms.capabilities import device_info
+from trainer_ext.platforms.device import default_device, detect
+from trainer_ext.platforms.ops import table_format
 
 DEVICE = default_device()
 DEVICE_INFO = DeviceInfo("interpreter", 2**18) if DEVICE.type == "cpu" else device_info(detect(DEVICE))

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..inputs.settings import SHIPPED, beside, find_file, read_settings
-from ..inputs.typed import build, typed_values
-from ..messages import InputError, logger
+from ..errors import InputError
+from ..log import logger
+from ..recipe.settings import SHIPPED, beside, find_file, read_settings
+from ..recipe.typed import build, typed_values
 
 GATES = SHIPPED / "eval"
 # Keys of vLLM's gates that set up its engine. `env_vars` holds its switches, and is never put into the environment.

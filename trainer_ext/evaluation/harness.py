@@ -16,14 +16,16 @@ from peft.tuners.lora.layer import LoraLayer
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..layers.experts import peers_of
+from ..errors import InputError
+from ..layers.experts import expert_group_of
 from ..loading.origin import unwrap_adapter
 from ..loading.precision import cast_input_to_weight
-from ..messages import InputError, logger
-from ..rollout.engine import roll_out
-from ..rollout.generation import checked_prompts, context_of, read_sampling, set_options, vocabulary_size
-from ..rollout.sampling import Row, row_key
-from ..update.forward import can_pack, score
+from ..log import logger
+from ..models.inspection import context_length, vocab_size_of
+from ..rollout.generate import complete
+from ..rollout.options import explicit_options, sampling_params, validate_prompts
+from ..rollout.sequence import Sequence, derive_seed
+from ..scoring.forward import ScoringOptions, score_completions
 
 # Padded tokens in one forward: enough to keep a GPU busy, in little memory beside the weights.
 MAX_BATCH_TOKENS = 8192
@@ -49,7 +51,7 @@ class EngineLM(HFLM):
         max_model_len: int | None,
         kv_cache_dtype: str,
     ) -> None:
-        max_length = min(max_model_len or sys.maxsize, context_of(model) or sys.maxsize)
+        max_length = min(max_model_len or sys.maxsize, context_length(model) or sys.maxsize)
         base = unwrap_adapter(model)
         # The harness would tie the head to the embedding again, and so undo a head that was trained apart from it.
         base.tie_weights = lambda: None
@@ -61,8 +63,7 @@ class EngineLM(HFLM):
         _merge_head_adapter(model)
         self.truncates = max_model_len is not None
         self.kv_cache_dtype = kv_cache_dtype
-        self.packs = can_pack(model)
-        self.peers = peers_of(model)
+        self.expert_group = expert_group_of(model)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         by_options: dict[str, dict[int, str]] = defaultdict(dict)
@@ -79,25 +80,27 @@ class EngineLM(HFLM):
         options = dict(normalize_gen_kwargs(gen_kwargs, self.max_gen_toks))
         until = handle_stop_sequences(options.pop("until"), eos=self.tokenizer.eos_token)
         max_tokens = options.pop("max_gen_toks")
-        options = {**set_options(self.model.generation_config), "cache_implementation": None, **options}
-        params = read_sampling(options, vocabulary_size(self.model))
-        params = replace(params, stop_tokens=tuple(sorted({*params.stop_tokens, *self._special_ids(until)})))
+        options = {**explicit_options(self.model.generation_config), "cache_implementation": None, **options}
+        params = sampling_params(options, vocab_size_of(self.model))
+        params = replace(params, stop_token_ids=tuple(sorted({*params.stop_token_ids, *self._special_ids(until)})))
 
         encoded = [self.tok_encode(prompt) or [self.prefix_token_id] for prompt in prompts.values()]
         room = max(1, self.max_length - (max_tokens if self.truncates else 1))
-        fitted = checked_prompts(self.model, self._fit(encoded, [room] * len(encoded)))
-        ended = partial(self._has_stop_string, until)
-        rows = {
-            index: Row(prompt, row_key(index), min(max_tokens, self.max_length - len(prompt)), ended=ended)
+        fitted = validate_prompts(self.model, self._fit(encoded, [room] * len(encoded)))
+        should_stop = partial(self._has_stop_string, until)
+        sequences = {
+            index: Sequence(
+                prompt, derive_seed(index), min(max_tokens, self.max_length - len(prompt)), should_stop=should_stop
+            )
             for index, prompt in zip(prompts, fitted, strict=True)
         }
-        own = list(rows)[self.peers.rank :: self.peers.size]
-        progress = progress and self.peers.rank == 0
-        roll_out(self.policy, [rows[index] for index in own], params, self.kv_cache_dtype, progress=progress)
+        own = list(sequences)[self.expert_group.rank :: self.expert_group.size]
+        progress = progress and self.expert_group.rank == 0
+        complete(self.policy, [sequences[index] for index in own], params, self.kv_cache_dtype, progress=progress)
 
         texts = {}
-        for index, tokens in self.peers.pooled([(index, rows[index].tokens) for index in own]):
-            answer = tokens[:-1] if tokens[-1] in params.stop_tokens else tokens
+        for index, tokens in self.expert_group.all_gather_list([(index, sequences[index].output_ids) for index in own]):
+            answer = tokens[:-1] if tokens[-1] in params.stop_token_ids else tokens
             texts[index] = postprocess_generated_text(self.tok_decode(answer), until, None)
         return texts
 
@@ -131,12 +134,12 @@ class EngineLM(HFLM):
         continuations = list(map(Continuation, contexts, endings))
         batches = list(_batches(continuations))
         # Each rank has to run as many batches as the others.
-        batches += [[0]] * (-len(batches) % self.peers.size)
-        own = batches[self.peers.rank :: self.peers.size]
+        batches += [[0]] * (-len(batches) % self.expert_group.size)
+        own = batches[self.expert_group.rank :: self.expert_group.size]
         results: list[tuple[int, tuple[float, bool]]] = []
-        for batch in tqdm(own, "Log-likelihoods", disable=disable_tqdm or self.peers.rank > 0, leave=False):
+        for batch in tqdm(own, "Log-likelihoods", disable=disable_tqdm or self.expert_group.rank > 0, leave=False):
             results += zip(batch, self._score([continuations[index] for index in batch]), strict=True)
-        return [result for _, result in sorted(dict(self.peers.pooled(results)).items())]
+        return [result for _, result in sorted(dict(self.expert_group.all_gather_list(results)).items())]
 
     def _score(self, batch: list[Continuation]) -> list[tuple[float, bool]]:
         """Return each ending's log-prob, and whether it is the greedy one."""
@@ -146,8 +149,10 @@ class EngineLM(HFLM):
         for row, (context, ending) in zip(ids, batch, strict=True):
             row[left - len(context) : left + len(ending)] = torch.tensor(context + ending)
         ids = ids.to(self.device)
-        scored = score(self.policy, ids.clamp(min=0), (ids >= 0).long(), right, pack=self.packs, greedy=True)
-        return list(zip(scored.logprobs.sum(1).tolist(), scored.greedy or (), strict=True))
+        mask = ids >= 0
+        scores = score_completions(self.model, ids.clamp(min=0), mask.long(), right, ScoringOptions())
+        is_greedy = (scores.is_top1.bool() | ~mask[:, left:]).all(1)
+        return list(zip(scores.logprobs.sum(1).tolist(), is_greedy.tolist(), strict=True))
 
 
 def _merge_head_adapter(model: PreTrainedModel | PeftModel) -> None:

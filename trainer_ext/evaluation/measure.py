@@ -5,17 +5,20 @@ from typing import Any
 from lm_eval import simple_evaluate
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ..layers.peers import Peers
+from ..errors import InputError
+from ..layers.expert_group import ExpertGroup
 from ..loading.model import load_requested
 from ..loading.request import LoadRequest, resolve_request
 from ..loading.source import HUB_OPTIONS, read_source
-from ..messages import InputError, logger
+from ..log import logger
 from .gate import Gate
 from .harness import EngineLM
 from .tasks import Tasks
 
 
-def measure(gate: Gate, tasks: Tasks, adapter: str | None, trust_remote_code: bool, peers: Peers) -> dict[str, Any]:
+def measure(
+    gate: Gate, tasks: Tasks, adapter: str | None, trust_remote_code: bool, expert_group: ExpertGroup
+) -> dict[str, Any]:
     """Return the harness's results, by task and metric."""
     if gate.trust_remote_code and not trust_remote_code:
         logger.info("A file cannot turn on `trust_remote_code`. If the model needs it, pass --trust-remote-code.")
@@ -25,7 +28,9 @@ def measure(gate: Gate, tasks: Tasks, adapter: str | None, trust_remote_code: bo
     if gate.apply_chat_template and not tokenizer.chat_template:
         raise InputError(f"`apply_chat_template` is set, and {gate.model_name} has no chat template.")
     measured = simple_evaluate(
-        EngineLM(load_requested(request, peers=peers), tokenizer, gate.max_model_len, gate.kv_cache_dtype),
+        EngineLM(
+            load_requested(request, expert_group=expert_group), tokenizer, gate.max_model_len, gate.kv_cache_dtype
+        ),
         tasks=tasks.loaded,
         task_manager=tasks.manager,
         num_fewshot=gate.num_fewshot,

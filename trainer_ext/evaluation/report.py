@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..messages import InputError, logger
+from ..errors import InputError
+from ..log import logger
 
 # Far above any report. Reading a file of weights to find out that it is none would take long.
 MAX_REPORT_BYTES = 2**26

@@ -12,8 +12,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
-from ..messages import InputError
-from ..rollout.generation import read_sampling
+from ..errors import InputError
+from ..rollout.options import sampling_params
 from .gate import Gate
 
 
@@ -76,7 +76,7 @@ def _check_generation(task: Task, gate: Gate) -> None:
         raise InputError(f"max_gen_toks must be 1 or more, not {max_tokens}.")
     if gate.max_model_len is not None and max_tokens >= gate.max_model_len:
         raise InputError(f"max_model_len leaves no room for a prompt and {max_tokens} new tokens.")
-    read_sampling(options, 0)
+    sampling_params(options, 0)
 
 
 def _load(manager: TaskManager, name: str, folder: str | None) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..errors import InputError
 from ..loading.adapters import SavedAdapter, attach_adapter, base_weight_name
-from ..messages import InputError
 
 NOT_EXPORTED = ("lora_bias", "alora_invocation_tokens", "layer_replication")
 # These only choose the factors' first values. The others, such as PiSSA, change the base's weights too.

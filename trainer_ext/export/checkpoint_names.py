@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
-from ..messages import InputError
+from ..errors import InputError
 
 _PROJECTION = re.compile(r"\*\\?\.(\w+)\\?\.weight")
 

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from ..errors import InputError
 from ..kernels.quant.quant_ref import dequantize, quantize
 from ..layers.lora import ParamWrapper
 from ..loading.accounting import check_checkpoint
@@ -17,10 +18,10 @@ from ..loading.adapters import SavedAdapter
 from ..loading.base_record import checksum
 from ..loading.checkpoint import CODE_TYPES, FLOAT_TYPES, PACKED, Checkpoint
 from ..loading.checkpoint import Source as Stored
-from ..loading.quantise import Slot, slots_to_round
+from ..loading.quantize import Slot, slots_to_round
 from ..loading.request import LoadRequest
 from ..loading.source import Source
-from ..messages import InputError, logger
+from ..log import logger
 from .adapted import attach_for_export, lora_layers, saved_weights, token_layers
 from .model_folder import copy_base_files, write_config, write_tokenizer_and_generation_config
 from .rounding import RoundingNoise, round_stochastically, seeded_generator

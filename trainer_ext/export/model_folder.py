@@ -11,10 +11,10 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
 from transformers import AutoTokenizer, PreTrainedModel
 
+from ..errors import InputError
 from ..loading.adapters import SMALL_FILES, SavedAdapter
 from ..loading.model_files import find_file, read_json
 from ..loading.source import HUB_OPTIONS, Source
-from ..messages import InputError
 
 GENERATION_CONFIG = "generation_config.json"
 TEMPLATES = "additional_chat_templates"

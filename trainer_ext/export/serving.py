@@ -5,11 +5,12 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from ..errors import InputError
 from ..loading.adapters import SavedAdapter
 from ..loading.base_record import write_base_record
 from ..loading.request import LoadRequest
 from ..loading.source import Source
-from ..messages import InputError, logger
+from ..log import logger
 from .adapted import attach_for_export, lora_layers
 from .merged import check_stored_base, is_rounded_on_load, write_rounded_base
 from .model_folder import GENERATION_CONFIG, write_tokenizer_and_generation_config

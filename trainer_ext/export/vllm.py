@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from ..errors import InputError
 from ..kernels.operands import Lora
 from ..layers.experts import experts_modules, is_experts, weight_names
 from ..loading.per_expert import PREFIX, peft_layout
-from ..messages import InputError
 from .adapted import lora_layers
 from .checkpoint_names import CheckpointNames
 

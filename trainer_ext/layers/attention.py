@@ -1,42 +1,108 @@
-"""Our entry in transformers' attention registry, for forwards that lay all rows end to end in a batch of one."""
+"""Attention over packed sequences, and a fused forward for the common attention module."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
-from transformers import AttentionInterface
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-IMPLEMENTATION = "trainer_ext_rows"
+from ..kernels.attention.varlen import VarlenMetadata
+from ..kernels.rope_ref import QKNorm
+from ..log import log_once
+from ..platforms import ops
+from .forward_batch import current_batch
+from .overrides import HFModule
+from .rms_norm import RMSNorm
 
-
-class NeedsOwnAttention(Exception):
-    """The model cannot run on our attention, for the reason given."""
-
-
-def other_layer_kinds(model: Any) -> set[str]:
-    """Layers besides plain attention, such as linear attention and Mamba, which carry state from token to token."""
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    convolves = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
-    return kinds - {"full_attention", "sliding_attention", "moe", "mlp"} or ({"convolution"} if convolves else set())
+# From query, key and value to the output, all [tokens, heads, head_dim].
+AttentionFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
-    attend: Callable[..., Tensor] | None = None, **options: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
-    """`attend` comes through the model's kwargs. It takes and returns [tokens, heads, width]."""
-    if attend is None or mask is not None:
-        raise NeedsOwnAttention("its attention builds a mask of its own or drops extra arguments")
-    return attend(module, *(t[0].transpose(0, 1) for t in (query, key, value)), options)[None], None
+def softmax_scale(query: Tensor, options: dict[str, Any]) -> float:
+    return options.get("scaling") or query.shape[-1] ** -0.5
 
 
-@contextmanager
-def attention_selected(config: Any, name: str = IMPLEMENTATION) -> Iterator[None]:
-    """Under a name that it does not know, transformers builds no mask: so ours must not outlive the forward."""
-    AttentionInterface.register(IMPLEMENTATION, _attention)
-    before, config._attn_implementation_internal = config._attn_implementation, name
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = before
+@dataclass(frozen=True)
+class VarlenAttention:
+    """The update's attention backend."""
+
+    metadata: VarlenMetadata
+
+    def __call__(self, module: HFModule, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        # Under autocast, RoPE can leave the query and the key in fp32.
+        return ops.varlen_attention(
+            query.to(value.dtype),
+            key.to(value.dtype),
+            value,
+            self.metadata,
+            softmax_scale(query, options),
+            options.get("sliding_window"),
+            options.get("dropout") or 0.0,
+        )
+
+
+def fused_attention_forward(
+    module: HFModule, has_window: bool, hidden_states: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Run projections, an optional QK norm and RoPE over the whole head, with the last two in one kernel.
+
+    `has_window` tells whether the family passes its config's `sliding_window` to attention.
+    """
+    attend = None if args else _attention_function(module, has_window, hidden_states, kwargs)
+    if attend is None:
+        return type(module).forward(module, hidden_states, *args, **kwargs)
+    shape = hidden_states.shape[:2]
+    x = hidden_states.flatten(0, 1)
+    norms = _qk_norms(module)
+    qk_norm = QKNorm(norms[0].weight, norms[1].weight, norms[0].variance_epsilon) if norms else None
+    cos, sin = (each.expand(*shape, -1).flatten(0, 1) for each in kwargs["position_embeddings"])
+    projected = ops.run_on_parallel_streams(x, module.q_proj, module.k_proj, module.v_proj)
+    query, key, value = (each.unflatten(1, (-1, module.head_dim)) for each in projected)
+    query, key = ops.rope(query, key, cos, sin, qk_norm)
+    return module.o_proj(attend(query, key, value).reshape(*shape, -1)), None
+
+
+def attention_function(module: HFModule, hidden_states: Tensor, kwargs: dict[str, Any]) -> AttentionFunction | None:
+    """Return what attends inside the module's fused forward, or None if it would not take that forward."""
+    forward = vars(module).get("forward")
+    if not (isinstance(forward, partial) and forward.func is fused_attention_forward):
+        return None
+    return _attention_function(module, forward.args[1], hidden_states, kwargs)
+
+
+def _qk_norms(module: HFModule) -> list[Any]:
+    return [module.q_norm, module.k_norm] if "q_norm" in module._modules else []
+
+
+def _attention_function(
+    module: HFModule, has_window: bool, hidden_states: Tensor, kwargs: dict[str, Any]
+) -> AttentionFunction | None:
+    batch = current_batch()
+    backend = batch.attention if batch else None
+    if backend is None:
+        has_cache = kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None
+        # Outside training, logits must not change in their last bits with `use_cache`.
+        if has_cache or not module.training or not ops.uses_triton(hidden_states.device):
+            return None
+        if module.config._attn_implementation != "sdpa":
+            log_once("QK norm and RoPE are not fused on unpacked batches, because `attn_implementation` is not sdpa.")
+            return None
+    if not all(type(norm) is RMSNorm and not norm.weight.requires_grad for norm in _qk_norms(module)):
+        log_once("QK norm and RoPE are not fused, because the norms are trained, adapted or hooked.")
+        return None
+    options = {name: value for name, value in kwargs.items() if name != "position_embeddings"}
+    mask = options.pop("attention_mask", None)
+    options["scaling"] = module.scaling
+    options["dropout"] = module.attention_dropout if module.training else 0.0
+    if has_window:
+        options["sliding_window"] = getattr(module.config, "sliding_window", None)
+    if backend is not None:
+        return lambda query, key, value: backend(module, query, key, value, options)
+
+    def sdpa(*tensors: Tensor) -> Tensor:
+        by_head = (each.unflatten(0, hidden_states.shape[:2]).transpose(1, 2) for each in tensors)
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](module, *by_head, mask, **options)[0].flatten(0, 1)
+
+    return sdpa

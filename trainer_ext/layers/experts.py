@@ -1,132 +1,122 @@
 """Our entry in transformers' experts registry."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 
-from ..backends import ops
-from ..formats.tensor import QuantisedTensor, rounds_activations, stored_weight
 from ..kernels.moe import fused_moe_ref
 from ..kernels.operands import Activation, Lora, Projection
-from ..messages import say_once
-from .peers import ALONE, Peers
+from ..log import log_once
+from ..platforms import ops
+from .expert_group import SINGLE_RANK, ExpertGroup
+from .forward_batch import ForwardBatch, current_batch
+from .overrides import HFModule
+from .quantized_tensor import QuantizedTensor, rounds_activations, stored_weight
 
 IMPLEMENTATION = "trainer_ext"
 
 
-class Recorded(NamedTuple):
-    """For a layer that goes into CUDA graphs. The experts skip the rows that `padding` [tokens, 1] marks.
-
-    `before_output` is called between what their backward needs and what only their output does.
-    """
-
-    padding: Tensor
-    before_output: Callable[[], None] | None = None
-
-
-_recorded: ContextVar[Recorded | None] = ContextVar("recorded", default=None)
-
-
-@contextmanager
-def recorded(how: Recorded | None) -> Iterator[None]:
-    token = _recorded.set(how)
-    try:
-        yield
-    finally:
-        _recorded.reset(token)
-
-
-def is_experts(module: nn.Module) -> bool:
-    """Whether the module takes its forward from the registry."""
+def is_experts(module: HFModule) -> bool:
+    """Return whether the module takes its forward from the registry."""
     return "is_concatenated" in vars(module) and "has_gate" in vars(module)
 
 
-def experts_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def experts_modules(model: nn.Module) -> Iterator[tuple[str, HFModule]]:
     return ((name, module) for name, module in model.named_modules() if is_experts(module))
 
 
-def weight_names(module: nn.Module) -> tuple[str, str]:
+def weight_names(module: HFModule) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def peers_of(model: nn.Module) -> Peers:
-    """The processes that divide the experts of a model, or of one layer."""
-    return next((vars(module).get("peers", ALONE) for _, module in experts_modules(model)), ALONE)
+def has_experts(model: nn.Module) -> bool:
+    """Return whether the model is an MoE, even if its experts do not take their forward from the registry."""
+    return any("expert" in name for name, _ in model.named_modules())
 
 
-def expert_count(module: nn.Module) -> int:
-    """Those in other processes included."""
-    return len(module.get_parameter("down_proj")) * peers_of(module).size
+def expert_group_of(model: nn.Module) -> ExpertGroup:
+    """Return the ranks that shard the experts of a model, or of one layer."""
+    return next((vars(module).get("expert_group", SINGLE_RANK) for _, module in experts_modules(model)), SINGLE_RANK)
 
 
-def fused_activation(module: nn.Module) -> Activation | None:
-    """The module's activation if the kernels fuse it. A gate of the family's own is never taken for SwiGLU."""
-    gate, act = type(module)._apply_gate, getattr(module, "act_fn", None)  # type: ignore[attr-defined]
-    if module.has_post_expert_norm:
-        return None
-    if not module.has_gate:
-        return Activation("relu2") if type(act).__name__ == "ReLUSquaredActivation" else None
-    if gate is moe._default_apply_gate:
-        return Activation("swiglu") if isinstance(act, nn.SiLU | SiLUActivation) else None
-    if gate.__qualname__ == "GptOssExperts._apply_gate":
-        return Activation("clamped", float(module.alpha), float(module.limit))  # type: ignore[arg-type]
-    return None
+def expert_count(module: HFModule) -> int:
+    """Return a layer's number of experts, those on other ranks included."""
+    return len(module.get_parameter("down_proj")) * expert_group_of(module).size
+
+
+def kernel_activation(module: HFModule) -> Activation | None:
+    """Return the activation that `use_our_experts` found the kernels to fuse for this module, if any."""
+    return vars(module).get("kernel_activation")
 
 
 def experts_forward(
-    self: nn.Module, x: Tensor, ids: Tensor, weights: Tensor, adapters: dict[str, Lora] | None = None
+    self: HFModule, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, adapters: dict[str, Lora] | None = None
 ) -> Tensor:
-    """`adapters`, by parameter name, come from the wrappers in `lora.py`."""
-    own = partial(_own_experts, self, adapters or {})
-    if peers := vars(self).get("peers"):
-        return peers.exchange(own, len(self.get_parameter("down_proj")), x, ids, weights)
-    return own(x, ids, weights)
+    """Run a layer's experts on [tokens, hidden]. `adapters`, by parameter name, come from the wrappers in `lora.py`."""
+    batch = current_batch() or ForwardBatch()
+    local_experts = partial(_run_local_experts, self, adapters or {}, batch)
+    if group := vars(self).get("expert_group"):
+        num_local = len(self.get_parameter("down_proj"))
+        return group.dispatch(local_experts, num_local, x, expert_ids, routing_weights, batch.is_decode)
+    return local_experts(x, expert_ids, routing_weights)
 
 
-def _own_experts(self: nn.Module, adapters: dict[str, Lora], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _run_local_experts(
+    self: HFModule,
+    adapters: dict[str, Lora],
+    batch: ForwardBatch,
+    x: Tensor,
+    expert_ids: Tensor,
+    routing_weights: Tensor,
+) -> Tensor:
     names = weight_names(self)
-    base = [getattr(self, name) for name in names]
+    weights = [getattr(self, name) for name in names]
     biases = [getattr(self, f"{name}_bias") if self.has_bias else None for name in names]
-    trained = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in base + biases)
-    if trained and not adapters and not any(isinstance(weight, QuantisedTensor) for weight in base):
-        say_once("The expert weights themselves are trained, so the update uses transformers' experts function.")
-        return moe.auto_experts_forward(self, x, ids, weights)
-
+    trained = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in weights + biases)
+    if trained and not adapters and not any(isinstance(weight, QuantizedTensor) for weight in weights):
+        log_once("The expert weights themselves are trained, so the update uses transformers' experts function.")
+        return moe.auto_experts_forward(self, x, expert_ids, routing_weights)
     up, down = (
         Projection(stored_weight(weight, bool(self.is_transposed)), adapters.get(name), bias)
-        for name, weight, bias in zip(names, base, biases, strict=True)
+        for name, weight, bias in zip(names, weights, biases, strict=True)
     )
-    rows, activation, rounded = x.to(base[0].dtype), fused_activation(self), rounds_activations(base[0])
+    inputs = x.to(weights[0].dtype)
+    activation = kernel_activation(self)
+    fp8_activations = rounds_activations(weights[0])
     with torch.autocast(x.device.type, enabled=False):
         if activation and not trained:
-            if how := _recorded.get():
-                ids = ids.masked_fill(how.padding, len(base[0]))
-            return ops.fused_moe(rows, ids, weights, up, down, activation, rounded, how and how.before_output).to(
-                x.dtype
+            if batch.padding_mask is not None:
+                expert_ids = expert_ids.masked_fill(batch.padding_mask, len(weights[0]))
+            output = ops.fused_moe(
+                inputs, expert_ids, routing_weights, up, down, activation, fp8_activations, batch.before_experts_output
             )
-        reason = "its own weights or biases are trained" if trained else "the kernels do not fuse its activation"
-        say_once(f"{type(self).__name__} runs on a slower PyTorch loop, because {reason}.")
-        gate = self._apply_gate if self.has_gate else self.act_fn
-        finish = self._apply_post_expert_norm if self.has_post_expert_norm else None
-        return fused_moe_ref.fused_moe(rows, ids, weights, up, down, gate, rounded, finish).to(x.dtype)  # type: ignore[arg-type]
+        else:
+            reason = "its own weights or biases are trained" if trained else "the kernels do not fuse its activation"
+            log_once(f"{type(self).__name__} runs on a slower PyTorch loop, because {reason}.")
+            gate = self._apply_gate if self.has_gate else self.act_fn
+            post_norm = self._apply_post_expert_norm if self.has_post_expert_norm else None
+            output = fused_moe_ref.fused_moe(
+                inputs, expert_ids, routing_weights, up, down, gate, fp8_activations, post_norm
+            )
+    return output.to(x.dtype)
 
 
-def use_our_experts(model: nn.Module) -> None:
+def use_our_experts(model: nn.Module, activation_of: Callable[[nn.Module], Activation | None]) -> None:
+    """Select our function for every experts module. `activation_of` finds one's activation, if it can be fused."""
     moe.ExpertsInterface.register(IMPLEMENTATION, experts_forward)
-    # The model's own setter skips classes whose source file it cannot read, and would do so silently.
-    found = dict(experts_modules(model))
-    for name, module in found.items():
-        module.config._experts_implementation_internal = IMPLEMENTATION  # type: ignore[union-attr]
+    for name, module in experts_modules(model):
+        # The model's own setter skips classes whose source file it cannot read, and would do so silently.
+        module.config._experts_implementation_internal = IMPLEMENTATION
+        module.kernel_activation = activation_of(module)
         # A Hub kernel in place of a block's forward would read the weights itself, and skip the adapters.
-        for owner in (module, model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])):
+        for owner in (module, moe_block(model, name)):
             if not hasattr(owner, "_hf_hook"):
                 vars(owner).pop("forward", None)
-    if not found and any("expert" in name for name, _ in model.named_parameters()):
-        say_once(f"{type(model).__name__} is not in transformers' experts registry, so its own slower experts run.")
+
+
+def moe_block(model: nn.Module, experts_name: str) -> nn.Module:
+    """Return the module that holds the named experts and their router."""
+    return model.get_submodule(experts_name.replace(".base_layer", "").rpartition(".")[0])

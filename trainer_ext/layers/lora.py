@@ -11,18 +11,23 @@ from peft.tuners.lora import layer as peft_layers
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
-from ..formats.tensor import QuantisedTensor, dequantize
+from ..errors import InputError
 from ..kernels.operands import Lora
-from ..messages import InputError, say_once
-from .dense import Linear
-from .experts import IMPLEMENTATION, is_experts, peers_of, weight_names
+from ..log import log_once
+from .experts import IMPLEMENTATION, expert_group_of, is_experts, weight_names
+from .forward_batch import current_batch
+from .linear import Linear
+from .quantized_tensor import QuantizedTensor, dequantize
 from .weight_reads import directly_read_layers
 
 
 class Factors(peft_layers.LoraLayer):
-    """What both layers share. During a rollout, `packed` is the engine's copy of `factors()`."""
+    """What both layers share."""
 
-    packed: Lora | None = None
+    def rollout_lora(self) -> Lora | None:
+        """Return the engine's contiguous copy of `factors()`, during a rollout."""
+        batch = current_batch()
+        return batch.lora_weights.get(self) if batch else None
 
     def live_adapters(self) -> list[str]:
         if self.disable_adapters or self.merged:
@@ -70,17 +75,17 @@ class ParamWrapper(peft_layers.ParamWrapper, Factors):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         ours = self.get_base_layer().config._experts_implementation == IMPLEMENTATION
         if not ours:
-            say_once("The experts implementation was changed, so PEFT builds W + BA on every forward, which is slow.")
+            log_once("The experts implementation was changed, so PEFT builds W + BA on every forward, which is slow.")
         if ours and self.live_adapters() and kwargs.get("adapter_names") is None:
-            adapters = {**kwargs.pop("adapters", {}), self.parameter_name: self.packed or self.factors()}
+            adapters = {**kwargs.pop("adapters", {}), self.parameter_name: self.rollout_lora() or self.factors()}
             return self.base_layer(x, *args, adapters=adapters, **kwargs)
         return super().forward(x, *args, **kwargs)
 
     def shares(self, adapter: str) -> dict[Tensor, Share]:
-        peers, sides = peers_of(self.get_base_layer()), ("lora_A", "lora_B")
+        expert_group, sides = expert_group_of(self.get_base_layer()), ("lora_A", "lora_B")
         return {
-            getattr(self, side)[adapter].weight: Share(side, self.num_experts, peers.rank, peers.size)
-            for side in (sides if peers.size > 1 else ())
+            getattr(self, side)[adapter].weight: Share(side, self.num_experts, expert_group.rank, expert_group.size)
+            for side in (sides if expert_group.size > 1 else ())
         }
 
     def drop_others(self, adapter: str) -> None:
@@ -90,7 +95,7 @@ class ParamWrapper(peft_layers.ParamWrapper, Factors):
     def update_layer(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         """A new adapter is drawn for all the experts, so that it does not depend on how they are divided."""
         own = self.num_experts
-        self.num_experts = own * peers_of(self.get_base_layer()).size
+        self.num_experts = own * expert_group_of(self.get_base_layer()).size
         try:
             super().update_layer(adapter_name, *args, **kwargs)
         finally:
@@ -114,8 +119,8 @@ def shares(model: nn.Module) -> dict[Tensor, Share]:
 
 class LoraLinear(peft_layers.Linear, Factors):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.packed is not None:
-            return self.base_layer.project(x, self.packed)
+        if lora := self.rollout_lora():
+            return self.base_layer.project(x, lora)
         if not args and not kwargs and self.fusable():
             return self.base_layer.project(x, self.factors())
         return super().forward(x, *args, **kwargs)
@@ -166,7 +171,7 @@ def _dequantize_in_place(trained: nn.Module) -> None:
     for module in trained.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             # A weight that FSDP has yet to read has no codes, and is refused when its layer is sharded.
-            if isinstance(weight, QuantisedTensor) and weight.codes.numel():
+            if isinstance(weight, QuantizedTensor) and weight.codes.numel():
                 values = dequantize(weight, is_experts(module) and bool(module.is_transposed))
                 setattr(module, name, nn.Parameter(values, weight.requires_grad))
 

@@ -1,4 +1,4 @@
-"""Make activation checkpointing recompute a layer with the routing and the attention of its forward."""
+"""Make activation checkpointing recompute a layer under the `ForwardBatch` of its forward."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,48 +6,50 @@ from functools import partial
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import attention_selected
-from .routing import Routing, current_routing, routed
+from .forward_batch import ForwardBatch, current_batch, set_forward_batch
 
-CHECKPOINT = "_gradient_checkpointing_func"
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
 @dataclass(frozen=True)
-class _PinnedCheckpoint:
+class _CheckpointWithBatch:
     checkpoint: Callable[..., Any]
-    config: Any
+    config: PreTrainedConfig
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        pinned = partial(self.run, current_routing() or Routing(), self.config._attn_implementation, forward)
-        return self.checkpoint(pinned, *args, **kwargs)
+        # A plain call gets a batch too, so that a recomputation which rounds differently keeps its routes.
+        batch = current_batch() or ForwardBatch()
+        return self.checkpoint(partial(self._run, batch, forward), *args, **kwargs)
 
-    def run(self, routing: Routing, attention: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with routed(routing), attention_selected(self.config, attention):
+    def _run(self, batch: ForwardBatch, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with set_forward_batch(batch, self.config):
             return forward(*args, **kwargs)
 
 
 @dataclass(frozen=True, eq=False)
-class _Pin:
-    """Every switch of checkpointing installs a fresh function, so it is wrapped as the layer is entered."""
+class _WrapCheckpoint:
+    """Wraps the checkpoint function as the layer is entered, since enabling checkpointing installs a fresh one."""
 
-    config: Any
+    config: PreTrainedConfig
 
     def __call__(self, layer: nn.Module, _: Any) -> None:
-        checkpoint = vars(layer).get(CHECKPOINT)
-        if checkpoint and not isinstance(checkpoint, _PinnedCheckpoint):
-            vars(layer)[CHECKPOINT] = _PinnedCheckpoint(checkpoint, self.config)
+        checkpoint = vars(layer).get(CHECKPOINT_FUNCTION)
+        if checkpoint and not isinstance(checkpoint, _CheckpointWithBatch):
+            vars(layer)[CHECKPOINT_FUNCTION] = _CheckpointWithBatch(checkpoint, self.config)
 
 
-def checkpoint_of(layer: nn.Module) -> Any:
-    """The function that transformers gave the layer."""
-    function = vars(layer).get(CHECKPOINT)
-    return function.checkpoint if isinstance(function, _PinnedCheckpoint) else function
+def checkpoint_function(layer: nn.Module) -> Callable[..., Any] | None:
+    """Return the function that transformers gave the layer."""
+    function = vars(layer).get(CHECKPOINT_FUNCTION)
+    return function.checkpoint if isinstance(function, _CheckpointWithBatch) else function
 
 
-def pin_recomputation(model: Any) -> None:
+def recompute_with_batch(model: PreTrainedModel) -> None:
+    """Hook every layer that can be checkpointed."""
     for module in model.modules():
-        pinned = any(isinstance(hook, _Pin) for hook in module._forward_pre_hooks.values())
-        if isinstance(module, GradientCheckpointingLayer) and not pinned:
-            module.register_forward_pre_hook(_Pin(model.config.get_text_config()))
+        hooked = any(isinstance(hook, _WrapCheckpoint) for hook in module._forward_pre_hooks.values())
+        if isinstance(module, GradientCheckpointingLayer) and not hooked:
+            module.register_forward_pre_hook(_WrapCheckpoint(model.config.get_text_config()))

@@ -7,7 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..messages import InputError, printable, say_once
+from ..errors import InputError
+from ..log import log_once, printable
 from .checkpoint import Checkpoint
 from .heads import classifier_head
 from .source import Source
@@ -27,7 +28,7 @@ def check_checkpoint(source: Source, checkpoint: Checkpoint, skeleton: PreTraine
     # Tied weights are one tensor under several names, and one source is enough.
     loaded = {id(state[name]) for name in found}
     missing = [name for name, tensor in state.items() if id(tensor) not in loaded]
-    if source.quantisation:
+    if source.quantization:
         scales = checkpoint.scale_keys()
         unused = [key for key in unused if key not in scales]
     _refuse_unaccounted(source, skeleton, missing, unused, checkpoint.misshapen(skeleton, found))
@@ -68,13 +69,13 @@ def _refuse_unaccounted(
         problems.append(f"{key} has the shape {list(stored)}, and the model's config asks for {list(wanted)}")
     if problems:
         message = f"{source.name} does not fit {type(model).__name__}: {'; '.join(problems)}."
-        if unknown and len(problems) == 1 and not source.quantisation:
+        if unknown and len(problems) == 1 and not source.quantization:
             message += " If the model is whole without them, load it with transformers and pass the object."
         raise InputError(printable(message))
     if unused:
-        say_once(printable(f"{type(model).__name__} does not use {_some(unused)}, of {source.name}."), logging.INFO)
+        log_once(printable(f"{type(model).__name__} does not use {_some(unused)}, of {source.name}."), logging.INFO)
     if new_head:
-        say_once(f"The classifier's head, {_some(new_head)}, is new: it means nothing until it is trained.")
+        log_once(f"The classifier's head, {_some(new_head)}, is new: it means nothing until it is trained.")
 
 
 def _patterns_of_no_use(source: Source, model: PreTrainedModel) -> list[str]:

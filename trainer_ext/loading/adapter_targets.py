@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from ..errors import InputError
 from ..layers.experts import expert_count, is_experts
-from ..messages import InputError
 from .patterns import LoraSize, LoraSizes, write_sizes
 from .per_expert import PREFIX, fuse_experts, is_per_expert
 

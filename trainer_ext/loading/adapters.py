@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from ..layers.dense import use_our_dense_layers
-from ..layers.experts import peers_of
+from ..errors import InputError
+from ..layers.experts import expert_group_of
+from ..layers.linear import use_our_linears
 from ..layers.lora import set_dense_dropout, use_our_lora
-from ..messages import InputError, say_once
+from ..log import log_once
 from .adapter_targets import ModelNames, fit_lora
 from .base_record import BaseRecord, read_base_record, record_from_run
 from .per_expert import PREFIX, is_per_expert
@@ -122,7 +123,7 @@ def attach_adapter(model: PreTrainedModel, saved: SavedAdapter) -> PeftModel:
             tensors = dict(saved.tensors)
         _resize_embeddings(model, saved, tensors)
         # The copies that PEFT makes of a module then all compute alike.
-        use_our_dense_layers(model)
+        use_our_linears(model)
         adapted = get_peft_model(model, config)
     except InputError:
         raise
@@ -213,8 +214,8 @@ def _transpose_old_layout(model: PeftModel, saved: SavedAdapter, tensors: dict[s
                 " Set `peft_version` to the one that saved it."
             )
         if swapped == {True}:
-            say_once(f"{saved.name} was saved by an older PEFT, so its expert tensors are turned to today's layout.")
-            count = layer.num_experts * peers_of(layer).size
+            log_once(f"{saved.name} was saved by an older PEFT, so its expert tensors are turned to today's layout.")
+            count = layer.num_experts * expert_group_of(layer).size
             a = tensors[f"{name}.lora_A.weight"]
             b = tensors[f"{name}.lora_B.weight"]
             tensors[f"{name}.lora_A.weight"] = b.unflatten(1, (-1, count)).permute(2, 1, 0).flatten(0, 1)

@@ -9,21 +9,22 @@ from peft import PeftConfig, PeftModel, TaskType
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from ..backends.capabilities import FORMATS, require_fp8_hardware
-from ..backends.defaults import apply_safe_defaults
-from ..backends.device import default_device, detect
-from ..formats.tensor import QuantisedTensor, format_of
-from ..layers.attention import other_layer_kinds
-from ..layers.experts import expert_count, experts_modules, peers_of
-from ..layers.peers import ALONE, Peers
-from ..messages import InputError, say_once
-from . import quantizer
+from ..errors import InputError
+from ..layers.expert_group import SINGLE_RANK, ExpertGroup
+from ..layers.experts import expert_count, expert_group_of, experts_modules
+from ..layers.quantized_tensor import QuantizedTensor, format_of
+from ..log import log_once
+from ..models.inspection import recurrent_layer_types
+from ..parallel.shard_experts import adapt_own_experts, check_divisible, divide
+from ..platforms.capabilities import FORMATS, require_fp8_hardware
+from ..platforms.device import default_device, detect
+from ..platforms.env import apply_safe_defaults
+from . import hf_quantizer as quantizer
 from .accounting import check_checkpoint, check_loaded
 from .checkpoint import Checkpoint
-from .divide import adapt_own_experts, check_divisible, divide
 from .heads import CLASSIFIERS, classifier_task
 from .placement import STRATEGIES, plan_device_map, refuse_offload
-from .quantise import kernel_weights, quantise_model, slots_to_round
+from .quantize import kernel_weights, quantize_model, slots_to_round
 from .source import Source, read_source
 from .targets import resolve_targets
 
@@ -38,7 +39,7 @@ def load_base(
     fp8_activations: bool | None,
     options: dict[str, Any],
     train_on: torch.device | None = None,
-    peers: Peers = ALONE,
+    expert_group: ExpertGroup = SINGLE_RANK,
     layers_later: bool = False,
     saved_config: PeftConfig | None = None,
 ) -> tuple[Any, PeftConfig | None, float]:
@@ -82,25 +83,25 @@ def load_base(
         require_fp8_hardware(detect(train_on or default_device()), "fp8_activations", "fp8_activations=false")
     resolved, dropout = (None, 0.0) if peft_config is None else resolve_targets(peft_config, model, format != "bf16")
     counts = {}
-    if peers is not ALONE and peers is not peers_of(model):
-        check_divisible(model, peers.size)
+    if expert_group is not SINGLE_RANK and expert_group is not expert_group_of(model):
+        check_divisible(model, expert_group.size)
         counts = {name: expert_count(module) for name, module in experts_modules(model)}
 
     apply_safe_defaults(format)
     if source:
-        own = {name: peers.own(count) for name, count in counts.items()}
+        own = {name: expert_group.local_experts(count) for name, count in counts.items()}
         scheme = None if foreign else source.scheme
-        settings = quantizer.Quantisation(format, bool(fp8_activations), scheme, own, layers_later)
+        settings = quantizer.Quantization(format, bool(fp8_activations), scheme, own, layers_later)
         model = _load_checkpoint(source, model, settings, foreign)
     if counts:
-        divide(model, peers, list(counts.values()), from_checkpoint=source is not None)
+        divide(model, expert_group, list(counts.values()), from_checkpoint=source is not None)
     if resolved:
         adapt_own_experts(resolved, model)
     if source is None and format != stored:
-        _quantize_object(base, quantizer.Quantisation(format, bool(fp8_activations)), train_on)
+        _quantize_object(base, quantizer.Quantization(format, bool(fp8_activations)), train_on)
     elif source is None and fp8_activations is not None:
         for weight in model.parameters():
-            if isinstance(weight, QuantisedTensor):
+            if isinstance(weight, QuantizedTensor):
                 weight.fp8_activations = fp8_activations
     return model, resolved, dropout
 
@@ -163,14 +164,14 @@ def _foreign_quantization(source: Source, skeleton: PreTrainedModel) -> Any:
         if name in source.options:
             raise InputError(f"`{name}` is not an argument of `from_pretrained`. Use weight_format={format} instead.")
     given = source.options.get("quantization_config")
-    settings = _quantization_settings(given or source.quantisation)
+    settings = _quantization_settings(given or source.quantization)
     bits = next((name for name in BITSANDBYTES if settings.get(name)), None)
     if bits is None and given is None:
         return None
     if next(experts_modules(skeleton), None) is None:
         return given or BitsAndBytesConfig.from_dict(settings)
     problem = f"bitsandbytes ({bits}) skips the experts" if bits else "`quantization_config` is not supported"
-    if given is not None and source.quantisation:
+    if given is not None and source.quantization:
         advice = "Leave it out: this checkpoint is quantized already."
     else:
         advice = f"Use weight_format={BITSANDBYTES[bits] if bits else 'fp8'} instead."
@@ -191,33 +192,33 @@ def _format_of_object(model: Any, options: dict[str, Any]) -> str:
     return format_of(model)
 
 
-def _quantize_object(model: PreTrainedModel, settings: quantizer.Quantisation, train_on: torch.device | None) -> None:
+def _quantize_object(model: PreTrainedModel, settings: quantizer.Quantization, train_on: torch.device | None) -> None:
     """Quantize a loaded model in place. It goes to the GPU, unless it is already spread over several devices."""
     device_map = getattr(model, "hf_device_map", None) or {}
     refuse_offload(device_map, kernel_weights(model))
     device = None
     if len(set(device_map.values())) < 2:
         device = train_on or (default_device() if model.device.type == "cpu" else model.device)
-    quantise_model(model, settings.weight_format, settings.fp8_activations, device)
-    quantizer.mark_quantised(model, settings)
+    quantize_model(model, settings.weight_format, settings.fp8_activations, device)
+    quantizer.mark_quantized(model, settings)
     if device is not None:
         model.to(device)
 
 
 def _load_checkpoint(
-    source: Source, skeleton: PreTrainedModel, settings: quantizer.Quantisation, foreign: Any
+    source: Source, skeleton: PreTrainedModel, settings: quantizer.Quantization, foreign: Any
 ) -> PreTrainedModel:
     """Load the weights, and refuse unless all are accounted for."""
     checkpoint = source.checkpoint()
     # Another library's quantized tensors have names that only it knows.
-    checked = checkpoint is not None and not (foreign and source.quantisation)
+    checked = checkpoint is not None and not (foreign and source.quantization)
     if checkpoint is not None and checked:
         check_checkpoint(source, checkpoint, skeleton)
 
     options = {**source.options, "quantization_config": foreign, "ignore_mismatched_sizes": True}
     if options.get("device_map") is None:
         options["device_map"] = {"": default_device()}
-    if not other_layer_kinds(skeleton):
+    if not recurrent_layer_types(skeleton):
         # Recurrent layers need the Hub's kernels. Elsewhere they would only be downloaded to replace ours.
         options.setdefault("use_kernels", False)
     if issubclass(source.architecture, PreTrainedModel):
@@ -248,7 +249,7 @@ def _quantizer_options(
     source: Source,
     skeleton: PreTrainedModel,
     checkpoint: Checkpoint,
-    settings: quantizer.Quantisation,
+    settings: quantizer.Quantization,
     device_map: Any,
 ) -> dict[str, Any]:
     """Return the `from_pretrained` options that hand the weights to our quantizer."""
@@ -256,7 +257,7 @@ def _quantizer_options(
     settings.key_mapping = checkpoint.key_mapping
     options: dict[str, Any] = {"quantization_config": settings}
     if settings.weight_format == "bf16" and settings.stored:
-        say_once(f"weight_format=bf16: all of {source.name} is dequantized, which takes 2 to 4 times the memory.")
+        log_once(f"weight_format=bf16: all of {source.name} is dequantized, which takes 2 to 4 times the memory.")
     if settings.weight_format != "bf16" and source.config.dtype is None:
         options["dtype"] = source.options.get("dtype") or torch.bfloat16
     if device_map in STRATEGIES:

@@ -11,8 +11,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from ..formats.tensor import QuantisedTensor
-from ..messages import InputError
+from ..errors import InputError
+from ..layers.quantized_tensor import QuantizedTensor
 from ..redaction import redact
 
 RECORD_NAME = "base_model.json"
@@ -119,7 +119,7 @@ def comparable_weights(model: nn.Module) -> dict[str, Tensor]:
     """Return the base model's plain float matrices, under the names that they have without an adapter."""
     weights = {}
     for name, weight in model.named_parameters():
-        plain = type(weight) is nn.Parameter and not isinstance(weight, QuantisedTensor) and not weight.is_meta
+        plain = type(weight) is nn.Parameter and not isinstance(weight, QuantizedTensor) and not weight.is_meta
         if plain and weight.ndim == 2 and weight.numel() and weight.dtype in (torch.bfloat16, torch.float32):
             weights[name.replace(".base_layer", "").replace(".original_module", "")] = weight
     # What an adapter adds has the adapter's name in it.

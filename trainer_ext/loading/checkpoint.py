@@ -14,11 +14,11 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from ..errors import InputError
 from ..kernels.operands import Weight
 from ..kernels.quant.quant_ref import E4M3, SCALE_BLOCKS, dequantize
 from ..layers.experts import experts_modules
-from ..messages import InputError
-from .quantise import Slot, joined, some_of
+from .quantize import Slot, joined, some_of
 from .schemes import CHANNEL, Scheme
 
 ALL = slice(None)
@@ -197,7 +197,7 @@ class Checkpoint:
         weight = self._matrices(key, shape[:-2], shape[-2], columns, scheme)
         return torch.stack([dequantize(weight, index) for index in range(len(weight.data))]).view(*shape[:-1], columns)
 
-    def is_quantised(self, sources: list[Source]) -> bool:
+    def is_quantized(self, sources: list[Source]) -> bool:
         kinds = {self.dtype(source.key) in CODE_TYPES: source.key for source in sources}
         if len(kinds) > 1:
             raise InputError(
@@ -237,7 +237,7 @@ class Checkpoint:
         )  # fmt: skip
 
     def piece(self, slot: Slot, source: Source, scheme: Scheme) -> Weight:
-        """One quantised tensor: a whole parameter, or one expert's part of it."""
+        """One quantized tensor: a whole parameter, or one expert's part of it."""
         count, rows, columns = slot.stack_shape
         if source.expert is not None:
             return self._matrices(source.key, (), rows // slot.parts, columns, scheme)

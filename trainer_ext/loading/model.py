@@ -9,15 +9,15 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from peft.utils.other import TrainableTokensWrapper
 from transformers import PreTrainedModel
 
-from ..layers.peers import ALONE, Peers
-from ..messages import InputError
+from ..errors import InputError
+from ..layers.expert_group import SINGLE_RANK, ExpertGroup
+from ..models.patch import patch_model
 from .adapters import attach_adapter
 from .base import load_base
 from .base_record import checksum, comparable_weights, fingerprint
+from .hf_quantizer import METHOD
 from .origin import Origin, describe_origin, origin_of, restore_tokens, set_origin, unwrap_adapter, with_held_format
-from .patch import adopt
 from .precision import upcast_trained_weights
-from .quantizer import METHOD
 from .request import LoadRequest, pin_revision, resolve_request
 from .saving import record_base_on_save
 from .source import read_source
@@ -44,13 +44,13 @@ def load_model(
 
 
 def load_requested(
-    request: LoadRequest, peft_config: PeftConfig | None = None, peers: Peers = ALONE
+    request: LoadRequest, peft_config: PeftConfig | None = None, expert_group: ExpertGroup = SINGLE_RANK
 ) -> PreTrainedModel | PeftModel:
-    """Load a model as `load_model` does, with its experts sharded among `peers`."""
-    model, new_config, dropout = load_with_saved_adapter(request, peft_config, peers=peers)
+    """Load a model as `load_model` does, with its experts sharded among `expert_group`."""
+    model, new_config, dropout = load_with_saved_adapter(request, peft_config, expert_group=expert_group)
     if new_config:
         model = get_peft_model(model, new_config)
-    adopt(model, dropout)
+    patch_model(model, dropout)
     if isinstance(model, PeftModel):
         prepare_adapter(model)
     return model
@@ -70,7 +70,7 @@ def load_with_saved_adapter(
     request: LoadRequest,
     peft_config: PeftConfig | None,
     train_on: torch.device | None = None,
-    peers: Peers = ALONE,
+    expert_group: ExpertGroup = SINGLE_RANK,
     layers_later: bool = False,
 ) -> tuple[PreTrainedModel | PeftModel, PeftConfig | None, float]:
     """Load the base, note its origin, and attach the request's adapter. The results are those of `load_base`."""
@@ -89,7 +89,7 @@ def load_with_saved_adapter(
         request.fp8_activations,
         request.options,
         train_on,
-        peers,
+        expert_group,
         layers_later,
         saved.config if saved else None,
     )

@@ -8,7 +8,7 @@ from typing import Any
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from ..messages import InputError
+from ..errors import InputError
 
 MAX_JSON_BYTES = 256 * 2**20  # An index takes about 100 bytes a tensor, and the largest models have a few 100,000.
 MAX_LAYERS = 1024  # Published models have fewer than 200. Each is built before any weight is looked at.

@@ -8,8 +8,8 @@ from typing import Any
 from peft import PeftModel
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from ..formats.tensor import format_of, rounds_activations
-from ..messages import InputError
+from ..errors import InputError
+from ..layers.quantized_tensor import format_of, rounds_activations
 from .base_record import BaseRecord, fingerprint
 from .source import HUB_OPTIONS, read_source
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from peft import LoraConfig
 
-from ..messages import InputError
+from ..errors import InputError
 
 # A pattern that only spells the end of a module's name, with or without anchors and escapes.
 _LITERAL = re.compile(r"(?P<start>\^)?(?P<dot>\.\*\\\.)?(?P<name>(?:\w|\\?\.)+)\$?")

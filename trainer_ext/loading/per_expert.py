@@ -8,9 +8,9 @@ import torch
 from peft import LoraConfig
 from torch import Tensor, nn
 
+from ..errors import InputError
 from ..kernels.operands import Lora
 from ..layers.experts import expert_count, experts_modules, weight_names
-from ..messages import InputError
 from .patterns import LoraSize, LoraSizes
 
 PREFIX = "base_model.model."

@@ -9,9 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_balanced_memory, infer_auto_device_map
 
+from ..errors import InputError
 from ..kernels.gemm.config import WEIGHT_BYTES
-from ..messages import InputError
-from .quantise import Slot
+from .quantize import Slot
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 

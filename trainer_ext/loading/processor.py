@@ -7,7 +7,8 @@ from typing import Any
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from trl.trainer.utils import model_accepts_images
 
-from ..messages import InputError, say_once
+from ..errors import InputError
+from ..log import log_once
 from .source import HUB_OPTIONS
 
 IMAGE_COLUMNS = {"image", "images"}
@@ -34,7 +35,7 @@ def load_processing_class(
                 f"The data has images, and the processor of {name} cannot be loaded. Images need the `vision` extra:"
                 f" pip install 'trainer-ext[vision]'. The cause: {' '.join(str(error).split())}"
             ) from error
-    say_once(f"The processor of {name} cannot be loaded, so its tokenizer is used: text needs no more.", logging.INFO)
+    log_once(f"The processor of {name} cannot be loaded, so its tokenizer is used: text needs no more.", logging.INFO)
     tokenizer = _load_tokenizer(name, model, hub | extra)
     if tokenizer.chat_template is None:
         tokenizer.chat_template = ProcessorMixin.get_processor_dict(name, **hub)[0].get("chat_template")

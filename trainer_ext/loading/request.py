@@ -10,10 +10,11 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import resolve_revision
 
-from ..backends.capabilities import require_fp8_hardware
-from ..backends.device import default_device, detect
-from ..formats.tensor import format_of
-from ..messages import InputError, logger, say_once
+from ..errors import InputError
+from ..layers.quantized_tensor import format_of
+from ..log import log_once, logger
+from ..platforms.capabilities import require_fp8_hardware
+from ..platforms.device import default_device, detect
 from .adapters import SavedAdapter, is_adapter, read_adapter
 from .base_record import BaseRecord, first_changed_weight
 from .origin import config_overrides
@@ -170,6 +171,6 @@ def _has_fp8_activations() -> bool:
     try:
         require_fp8_hardware(detect(default_device()), "fp8_activations", "")
     except InputError:
-        say_once("The adapter was trained with fp8_activations, which this device lacks, so they stay unrounded.")
+        log_once("The adapter was trained with fp8_activations, which this device lacks, so they stay unrounded.")
         return False
     return True

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..messages import say_once
+from ..log import log_once
 from .base_record import write_base_record
 from .model_card import describe_base_in_card
 from .origin import current_record
@@ -85,7 +85,7 @@ def record_base_on_save(model: peft.PeftModel) -> None:
     if type(model) in _SUBCLASSES:
         model.__class__ = _SUBCLASSES[type(model)]
     elif not isinstance(model, _SavesBaseRecord):
-        say_once(f"A {type(model).__name__} saves no record of its base. Give the base's settings when you load it.")
+        log_once(f"A {type(model).__name__} saves no record of its base. Give the base's settings when you load it.")
 
 
 def _changed_base_weights(model: peft.PeftModel, resized: bool) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..messages import InputError
+from ..errors import InputError
 
 WHOLE = 0  # A side of a block that spans the matrix.
 TENSOR, CHANNEL = (WHOLE, WHOLE), (1, WHOLE)

@@ -20,8 +20,8 @@ from transformers import (
 )
 from transformers.utils.hub import resolve_revision
 
+from ..errors import InputError
 from ..layers.experts import expert_count, experts_modules
-from ..messages import InputError
 from .checkpoint import Checkpoint
 from .heads import CLASSIFIERS, classifier_task
 from .model_files import find_file, read_config_file, safetensors_files
@@ -34,13 +34,13 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "s
 class Source:
     """A checkpoint's config, and the `from_pretrained` options that the config did not take.
 
-    `config` is without its quantization settings, which are in `quantisation`. `new_head` is the task of a classifier
+    `config` is without its quantization settings, which are in `quantization`. `new_head` is the task of a classifier
     that is built on a language model's checkpoint. `resized` says that the user chose the number of layers.
     """
 
     name: str
     config: PreTrainedConfig
-    quantisation: dict[str, Any] | None
+    quantization: dict[str, Any] | None
     options: dict[str, Any]
     new_head: TaskType | None = None
     resized: bool = False
@@ -48,9 +48,9 @@ class Source:
     @property
     def scheme(self) -> Scheme | None:
         """How the stored weights are quantized, or None if they are floats."""
-        if not self.quantisation:
+        if not self.quantization:
             return None
-        return read_scheme(self.quantisation, getattr(self.config, "expert_dtype", None))
+        return read_scheme(self.quantization, getattr(self.config, "expert_dtype", None))
 
     def format(self, wanted: str) -> str:
         """Return `wanted`, or for auto the checkpoint's own format."""

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..errors import InputError
 from ..layers.experts import expert_count, experts_modules, weight_names
-from ..messages import InputError, say_once
+from ..log import log_once
 from .checkpoint import PROJECTIONS
 from .heads import classifier_head
 
@@ -237,7 +238,7 @@ def _add_named(
     if missing - USUAL_NAMES or (missing and not targets.modules and not targets.parameters):
         raise _no_match(missing - USUAL_NAMES or missing, model)
     if missing:
-        say_once(
+        log_once(
             f"The LoRA targets {', '.join(sorted(missing))} match nothing in {type(model).__name__}. {_listing(model)}"
         )
     _report_left_out(left_out)
@@ -247,7 +248,7 @@ def _add_named(
 
 def _report_left_out(names: set[str]) -> None:
     if kinds := sorted({re.sub(r"\d+(?=\.|$)", "*", name) for name in names}):
-        say_once(f"PEFT cannot adapt these, so they get no LoRA: {', '.join(kinds)}.")
+        log_once(f"PEFT cannot adapt these, so they get no LoRA: {', '.join(kinds)}.")
 
 
 def _report_unreachable_experts(targets: Targets, model: PreTrainedModel) -> None:
@@ -258,7 +259,7 @@ def _report_unreachable_experts(targets: Targets, model: PreTrainedModel) -> Non
             names = {f"{path}.{name}" for name, weight in module.named_parameters(recurse=False) if weight.ndim > 1}
             if names and names.isdisjoint(targets.parameters):
                 shown = ", ".join(sorted(".".join(name.split(".")[-2:]) for name in names))
-                say_once(f"The routed experts get no LoRA. To adapt them, set `target_parameters` to {shown}.")
+                log_once(f"The routed experts get no LoRA. To adapt them, set `target_parameters` to {shown}.")
                 return
 
 

@@ -9,7 +9,8 @@ from numbers import Integral
 from peft import LoraConfig, PeftConfig
 from transformers import PreTrainedModel
 
-from ..messages import InputError, say_once
+from ..errors import InputError
+from ..log import log_once
 from .checkpoint import PROJECTIONS
 from .heads import classifier_task
 from .target_search import Stack, Targets, endings, expert_stacks, find_targets
@@ -33,7 +34,7 @@ def check_ranks(config: PeftConfig) -> None:
             raise InputError(f"{what} must be a whole number from 1 to {MAX_LORA_RANK}, not {rank!r}.")
 
 
-def resolve_targets(config: PeftConfig, model: PreTrainedModel, quantised: bool = False) -> tuple[PeftConfig, float]:
+def resolve_targets(config: PeftConfig, model: PreTrainedModel, quantized: bool = False) -> tuple[PeftConfig, float]:
     """Return the config to give PEFT, and a dropout to set afterwards on the dense layers alone.
 
     `model` may be on the meta device. The user's own config is left as it is.
@@ -45,7 +46,7 @@ def resolve_targets(config: PeftConfig, model: PreTrainedModel, quantised: bool 
     # Only with its task does PEFT train a classifier's head.
     config.task_type = config.task_type or classifier_task(type(model))
     if not isinstance(config, LoraConfig):
-        if quantised:
+        if quantized:
             raise InputError(f"Quantized weights train with LoRA only, not with a {type(config).__name__}.")
         return config, 0.0
     try:
@@ -57,7 +58,7 @@ def resolve_targets(config: PeftConfig, model: PreTrainedModel, quantised: bool 
     check_ranks(config)
 
     dropout = 0.0
-    if stacks or quantised:
+    if stacks or quantized:
         where = "experts" if stacks else "quantized weights"
         for option in NOT_ON_EXPERTS:
             if getattr(config, option):
@@ -68,7 +69,7 @@ def resolve_targets(config: PeftConfig, model: PreTrainedModel, quantised: bool 
         # Stock PEFT refuses a saved config that has both dropout and parameters as targets.
         dropout = config.lora_dropout
         config.lora_dropout = 0.0
-        say_once(f"lora_dropout={dropout} applies to the dense layers. The experts have no dropout.")
+        log_once(f"lora_dropout={dropout} applies to the dense layers. The experts have no dropout.")
     return config, dropout
 
 

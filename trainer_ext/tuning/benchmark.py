@@ -7,14 +7,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..backends.capabilities import capability
-from ..backends.device import detect
 from ..kernels.gemm.config import UP, UP_GRAD, W8A8_ROLES, GemmConfig, GemmRole
 from ..kernels.gemm.dispatch import begin_gemm
 from ..kernels.moe.permute import SortedTokens, moe_permute
 from ..kernels.operands import DeviceInfo, Lora, Projection, Weight
 from ..kernels.quant.quant_ref import dequantize, fake_quantize_activations, quantize
-from ..loading.quantise import joined
+from ..loading.quantize import joined
+from ..platforms.capabilities import capability
+from ..platforms.device import detect
 from .candidates import LORA_RANK
 from .shapes import Layer
 

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from ..backends.ops import table_format
 from ..kernels.gemm.config import LayerShape
 from ..kernels.operands import Activation
-from ..layers.experts import fused_activation, is_experts
-from ..loading.divide import check_divisible
-from ..loading.quantise import Slot, kernel_weights
+from ..layers.experts import is_experts
+from ..loading.quantize import Slot, kernel_weights
 from ..loading.source import experts_per_token
+from ..models.patch import fused_activation
+from ..parallel.shard_experts import check_divisible
+from ..platforms.ops import table_format
 
 
 @dataclass(frozen=True)

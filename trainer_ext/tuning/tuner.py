@@ -17,12 +17,12 @@ import torch
 from tqdm.auto import tqdm
 from triton.runtime.errors import OutOfResources
 
-from ..backends.device import free_memory
-from ..backends.versions import versions
 from ..kernels.gemm.config import GemmConfig, GemmRole
 from ..kernels.gemm.tables import TableEntry, file_name, read_table, table_entry, write_table
 from ..kernels.operands import DeviceInfo
-from ..messages import logger, say_once
+from ..log import log_once, logger
+from ..platforms.memory import free_memory
+from ..platforms.versions import versions
 from .benchmark import GemmBenchmark
 from .candidates import LORA_RANK, candidate_configs, roles_to_tune
 from .shapes import Layer
@@ -132,13 +132,13 @@ def _time_us(benchmark: GemmBenchmark, config: GemmConfig) -> float:
     try:
         if benchmark.is_correct(config):
             return benchmark.time_us(config)
-        say_once(f"{config} gives a wrong result on this device, and is left out.")
+        log_once(f"{config} gives a wrong result on this device, and is left out.")
     except OutOfResources:
         pass
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except RuntimeError as error:
-        say_once(f"Triton cannot compile {config} for this device, so it is left out: {error}")
+        log_once(f"Triton cannot compile {config} for this device, so it is left out: {error}")
     return math.inf
 
 

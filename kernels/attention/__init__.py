@@ -1,0 +1,1 @@
+"""Attention: over the paged KV cache for rollouts, and over packed sequences for the update."""

@@ -1,0 +1,58 @@
+"""Log-probs and entropies of rows of logits, and their gradient, in plain PyTorch: the reference for `logprobs.py`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output, and then the temperature: `softcap(logits * scale) / temperature`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.softcap:
+            return (logits * (self.scale / self.softcap)).tanh() * (self.softcap / self.temperature)
+        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
+
+
+class TokenStats(NamedTuple):
+    """For each row: the target's log-prob, the entropy, the log-sum-exp, and whether the target is the first argmax."""
+
+    logprob: Tensor
+    entropy: Tensor
+    lse: Tensor
+    is_top1: Tensor
+
+
+def token_stats(logits: Tensor, targets: Tensor, transform: LogitTransform) -> TokenStats:
+    """Score `targets` [rows] under fp32 `logits` [rows, vocab]."""
+    scores = transform(logits)
+    lse = scores.logsumexp(1)
+    logprobs = scores - lse[:, None]
+    entropy = -(logprobs.exp() * logprobs).sum(1)
+    return TokenStats(logprobs.gather(1, targets[:, None])[:, 0], entropy, lse, scores.argmax(1) == targets)
+
+
+def logits_grad(
+    logits: Tensor,
+    targets: Tensor,
+    transform: LogitTransform,
+    stats: TokenStats,
+    grad_logprob: Tensor,
+    grad_entropy: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Return the gradient of the untransformed `logits`, in `dtype`."""
+    scores = transform(logits)
+    logprobs = scores - stats.lse[:, None]
+    weight = grad_logprob[:, None]
+    if grad_entropy is not None:
+        weight = weight + grad_entropy[:, None] * (logprobs + stats.entropy[:, None])
+    grad = logprobs.exp_().mul_(-weight).scatter_add_(1, targets[:, None], grad_logprob[:, None])
+    if transform.softcap:
+        grad *= 1 - (scores * (transform.temperature / transform.softcap)).square()
+    return grad.mul_(transform.scale / transform.temperature).to(dtype)

@@ -1,0 +1,143 @@
+"""The engine: adding, stepping and aborting, preemption, and the prefix cache across turns."""
+
+import pytest
+import torch
+from support.rollouts import count_tokens, limit_blocks, runner_of
+from tiny import lora, pair, stock_greedy, tiny, token_lists
+
+from trainer_ext import generate, load_model
+from trainer_ext.platforms import ops
+from trainer_ext.rollout import engine, model_runner, scheduler, session
+from trainer_ext.rollout.generate import complete
+from trainer_ext.rollout.sequence import SamplingParams, Sequence
+
+
+def assert_same(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        assert (one.output_ids, one.finish_reason) == (other.output_ids, other.finish_reason)
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+        assert torch.equal(torch.cat(one.routes), torch.cat(other.routes))
+        assert len(torch.cat(one.routes)) == len(one.token_ids) - 1
+
+
+def run_ahead_eagerly(monkeypatch, ahead=True):
+    """Schedule as with CUDA graphs, and run each step eagerly."""
+    monkeypatch.setattr(ops, "has_graphs", lambda _: ahead)
+    monkeypatch.setattr(model_runner.ModelRunner, "_decode_and_capture", model_runner.ModelRunner._decode)
+
+
+def test_sequences_that_join_or_are_aborted_midway_change_no_other():
+    model = load_model(tiny(), lora())
+    alone, together = ([Sequence(tuple(ids), 7, 30) for ids in token_lists(20, 3, 40)] for _ in range(2))
+    for sequence in alone:
+        complete(model, [sequence], SamplingParams(), record_routes=True)
+    first, aborted, late = together
+    never_started = Sequence((5, 6), 0, 9)
+    with session.open_engine(model, SamplingParams(), record_routes=True) as running:
+        running.add(first)
+        running.add(aborted)
+        finished = [sequence for _ in range(3) for sequence in running.step()]
+        running.add(never_started)
+        for sequence in (aborted, never_started):
+            running.abort(sequence)
+        running.add(late)
+        while running.has_unfinished():
+            finished += running.step()
+        assert not running.blocks.ref_counts
+    assert finished == [first, late]
+    assert_same(finished, alone[::2])
+    assert aborted.finish_reason == "abort" and not never_started.output_ids
+    assert 0 < len(aborted.output_ids) < 30 and aborted.output_ids == alone[1].output_ids[: len(aborted.output_ids)]
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_preemption_and_running_ahead_of_the_host_change_nothing(ahead, monkeypatch):
+    """Sequences stop, reach their limits, are preempted and enter while steps are unread."""
+    model = load_model(tiny(), lora())
+    params = SamplingParams(repetition_penalty=1.5, stop_token_ids=(3,))
+    roomy, tight = (
+        [Sequence(tuple(ids), seed, 75 - 7 * seed) for seed, ids in enumerate(token_lists(70, 5, 1) * 3)]
+        for _ in range(2)
+    )
+    complete(model, roomy, params, record_routes=True)
+    assert {sequence.finish_reason for sequence in roomy} == {"stop", "length"}
+
+    preemptions = []
+    preempt = scheduler.Scheduler.preempt
+    monkeypatch.setattr(scheduler.Scheduler, "preempt", lambda self: preemptions.append(preempt(self)))
+    monkeypatch.setattr(scheduler, "LOOKAHEAD", 8)
+    monkeypatch.setattr(engine, "MAX_NUM_SEQS", 5)
+    limit_blocks(monkeypatch, 12)
+    run_ahead_eagerly(monkeypatch, ahead)
+    session.release_cuda_graphs(model)
+    complete(model, tight, params, record_routes=True)
+    assert preemptions
+    assert_same(tight, roomy)
+
+
+def test_the_experts_skip_the_rows_that_pad_a_large_batch(monkeypatch):
+    ours, stock = pair()
+    prompts = token_lists(4, 5, 6)
+    expert_ids = []
+    experts = ops.fused_moe
+    monkeypatch.setattr(ops, "fused_moe", lambda x, ids, *rest: expert_ids.append(ids) or experts(x, ids, *rest))
+    monkeypatch.setattr(model_runner, "MAX_UNMASKED_SIZE", 2)
+    run_ahead_eagerly(monkeypatch)
+    assert generate(ours, prompts, max_new_tokens=6).completion_ids == [stock_greedy(stock, ids, 6) for ids in prompts]
+    assert (expert_ids[-1] < stock.config.num_experts).sum(1).tolist() == [2, 2, 2, 0]
+
+
+def second_turn(model, cache):
+    """Its sequences, and the tokens of its first forward."""
+    params = SamplingParams(stop_token_ids=tuple(range(1, 9)))
+    first = [Sequence(tuple(ids), seed, 30) for seed, ids in enumerate(token_lists(21, 4) * 3)]
+    complete(model, first, params, record_routes=True, cache=cache)
+    results = token_lists(1, 40, 9, 17)
+    second = [Sequence((*each.token_ids, *result), 9, 12) for each, result in zip(first[1:], results, strict=False)]
+    second.append(Sequence((7, 8, 9), 3, 12))
+    counts = count_tokens(model)
+    complete(model, second, params, record_routes=True, cache=cache)
+    return second, counts[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
+def test_a_later_turn_hits_the_earlier_one_and_gets_its_routes(family):
+    model = load_model(tiny(family), lora(target_modules=["o_proj"]))
+    fresh, all_tokens = second_turn(model, None)
+    cached, new_tokens = second_turn(model, session.KVCache())
+    assert_same(cached, fresh)
+    assert new_tokens == 1 + 40 + 9 + 17 + 2 < all_tokens - 40
+
+
+def test_a_later_turn_is_right_when_the_cache_has_to_evict(monkeypatch):
+    model = load_model(tiny(), lora())
+    fresh, _ = second_turn(model, None)
+    limit_blocks(monkeypatch, 8)
+    assert_same(second_turn(model, session.KVCache())[0], fresh)
+
+
+def test_a_failed_rollout_leaves_no_unfilled_block_in_the_cache():
+    model = load_model(tiny(), lora())
+    cache = session.KVCache()
+    failed, again, fresh = ([Sequence(tuple(token_lists(40)[0]), 0, 5)] for _ in range(3))
+    complete(model, fresh, SamplingParams(), record_routes=True)
+    with model.get_input_embeddings().register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        complete(model, failed, SamplingParams(), record_routes=True, cache=cache)
+    complete(model, again, SamplingParams(), record_routes=True, cache=cache)
+    assert_same(again, fresh)
+
+
+def test_sequences_with_a_common_prefix_decode_as_a_cascade(monkeypatch):
+    model = load_model(tiny(num_hidden_layers=1))
+    system, other, *questions = token_lists(100, 70, 5, 6)
+    groups = []
+    launch = model_runner.ModelRunner.launch
+
+    def noted(runner, *args):
+        groups.append((runner.batch.cascade_groups[:2].tolist(), runner.batch.prefix_lens[:6].tolist()))
+        return launch(runner, *args)
+
+    monkeypatch.setattr(model_runner.ModelRunner, "launch", noted)
+    generate(model, [other, system + questions[0], other, system + questions[1], other, [5]], max_new_tokens=2)
+    assert groups[0] == ([[0, 3], [3, 2]], [69, 69, 69, 96, 96, 0])
+    assert not runner_of(model).batch.sequences

@@ -1,0 +1,58 @@
+"""A family with no `ModelSpec` takes a fast path only where that gives what its own forward gives."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from tiny import DEVICE, even_share, forward_logprobs, logged, lora, prompts, settings, tiny, token_lists, tokenizer
+
+from trainer_ext import GRPOConfig, GRPOTrainer, generate, load_model
+from trainer_ext.models.probe import probe
+
+SMALL = {"num_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
+SMALL |= {"num_dense_layers": 1, "n_shared_experts": 1, "final_logit_softcapping": 2.0}
+
+
+def small(family, dtype=torch.float32):
+    known = vars(transformers.CONFIG_MAPPING[family]())
+    return tiny(family, dtype, **{name: value for name, value in SMALL.items() if name in known})
+
+
+@pytest.mark.parametrize(
+    ("family", "obstacle"),
+    [("afmoe", None), ("cohere", None), ("doge", "a mask of its own"), ("inkling_text", "logits in a way of its own")],
+)
+def test_grpo_samples_and_updates_on_the_models_own_logprobs(tmp_path, family, obstacle, caplog):
+    model = load_model(small(family), lora(target_parameters=None))
+    (prompt,) = token_lists(7)
+    out = generate(model, [prompt], max_new_tokens=5)
+    assert out.logprobs[0] == pytest.approx(forward_logprobs(model, prompt, out.completion_ids[0]).tolist(), abs=2e-4)
+    config = GRPOConfig(**settings(tmp_path, max_steps=1), num_generations=2, max_completion_length=5)
+    config.router_aux_loss_coef = 0.0
+    trainer = GRPOTrainer(model, even_share, config, prompts(), processing_class=tokenizer())
+    trainer.train()
+    assert logged(trainer, "mismatch/max_logprob_gap")[0] < 1e-3 and logged(trainer, "grad_norm")[0] > 0
+    assert (
+        obstacle in caplog.text if obstacle else "which is slower" not in caplog.text.replace("The update attends", "")
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_layer_that_mixes_tokens_outside_attention_is_found(dtype):
+    model = small("qwen3", dtype)
+    mixing = copy.deepcopy(model)
+    for layer in mixing.model.layers:
+        layer.mlp.register_forward_hook(lambda _, inputs, output: output + 3 * output.cumsum(1))
+    assert probe(load_model(model)).packing is None
+    assert "off its own forward" in probe(load_model(mixing)).packing
+
+
+def test_a_subclass_of_a_known_family_is_checked_too():
+    class Sharpened(transformers.Qwen3MoeForCausalLM):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = 1.2 * output.logits
+            return output
+
+    assert probe(load_model(Sharpened(tiny().config).to(DEVICE))).head

@@ -1,0 +1,84 @@
+"""The packed forward, through TRL's `fused_lm_head=True` call, against TRL's own on the stock model."""
+
+import pytest
+import torch
+from support.rollouts import count_tokens
+from tiny import DEVICE, lora, pair, tiny, token_lists
+from trl.trainer import utils as trl_utils
+
+from trainer_ext.scoring.forward import ScoringOptions, score_completions
+from trainer_ext.scoring.fused_lm_head import add_fused_lm_head
+
+
+def batch(kind):
+    """A model's inputs, and the tokens that have to run."""
+    ids = torch.tensor(token_lists(*[14] * 4), device=DEVICE)
+    mask = torch.ones_like(ids)
+    if kind == "no padding":
+        return {"input_ids": ids, "attention_mask": mask, "labels": ids}, 56
+    if kind == "padding-free":
+        positions = torch.cat([torch.arange(length) for length in (20, 1, 32, 1, 1, 1)]).to(DEVICE)[None]
+        labels = ids.view(1, -1).masked_fill(positions < 3, -100)
+        return {"input_ids": ids.view(1, -1), "position_ids": positions, "labels": labels}, 56
+    ids[2, :6] = ids[0, :6]
+    mask[0, 11:] = mask[1, :2] = mask[3, 6:] = 0
+    labels = ids.masked_fill(mask == 0, -100)
+    labels[:, :6] = labels[2, 8:10] = -100
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}, 43 - 5
+
+
+@pytest.mark.parametrize("kind", ["shared prompt", "padding-free", "no padding"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "deepseek_v3"])
+def test_every_output_and_gradient_equals_trls(family, kind):
+    ours, stock = pair(tiny(family), lora(target_modules=["o_proj"]))
+    inputs, num_tokens = batch(kind)
+    inputs |= {"fused_lm_head": True, "output_router_logits": family != "deepseek_v3", "router_aux_loss_coef": 0.5}
+    for model in (ours, stock):
+        trl_utils.add_fused_lm_head(
+            model.get_base_model(), temperature=0.7, outputs=("log_probs", "entropy", "is_top1")
+        )
+    add_fused_lm_head(ours, lambda: ScoringOptions(temperature=0.7))
+    counts = count_tokens(ours)
+    results = []
+    for model in (ours, stock):
+        output = model(**inputs)
+        grads = torch.autograd.grad(
+            output.loss + output.entropy.mean(), [p for p in model.parameters() if p.requires_grad]
+        )
+        results.append(({name: value.float() for name, value in output.items()}, grads))
+    torch.testing.assert_close(*results, atol=3e-5, rtol=2e-4)
+    assert counts[-1] == num_tokens
+
+
+def test_a_batch_with_no_label_has_a_zero_gradient():
+    ours, _ = pair()
+    inputs, _ = batch("shared prompt")
+    add_fused_lm_head(ours, ScoringOptions)
+    ours(**inputs | {"labels": torch.full_like(inputs["labels"], -100)}, fused_lm_head=True).loss.backward()
+    assert not any(weight.grad.any() for weight in ours.parameters() if weight.requires_grad)
+
+
+def test_inputs_that_cannot_be_packed_stay_padded_and_say_so(caplog):
+    ours, stock = pair()
+    inputs, _ = batch("shared prompt")
+    inputs["inputs_embeds"] = stock.get_input_embeddings()(inputs.pop("input_ids"))
+    add_fused_lm_head(ours, ScoringOptions)
+    torch.testing.assert_close(ours(**inputs, fused_lm_head=True).loss, stock(**inputs).loss)
+    assert "stay padded, which is slower, because they have `inputs_embeds`" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
+def test_flash_attention_on_packed_rows_equals_padded_rows(family):
+    model, _ = pair(tiny(family, torch.bfloat16, num_experts_per_tok=4), lora(target_modules=["o_proj"]))
+    ids = torch.tensor(token_lists(*[60] * 4), device=DEVICE)
+    ids[1, :40] = ids[0, :40]
+    mask = torch.ones_like(ids)
+    mask[2, :17] = mask[3, 51:] = 0
+    results = []
+    for pack in (True, False):
+        logprobs = score_completions(model.get_base_model(), ids, mask, 20, ScoringOptions(pack=pack)).logprobs
+        grads = torch.autograd.grad(logprobs.sum(), [p for p in model.parameters() if p.requires_grad])
+        results.append((logprobs, torch.cat([grad.flatten() for grad in grads])))
+    assert (results[0][0] - results[1][0]).abs().mean() < 0.02
+    assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.99

@@ -1,0 +1,169 @@
+"""The memory that a LoRA run needs on each GPU, worked out from the model's config alone."""
+
+import re
+from fnmatch import translate
+from itertools import chain
+from typing import Any
+
+from peft import LoraConfig
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..errors import InputError
+from ..kernels.gemm.config import WEIGHT_BYTES
+from ..layers.experts import experts_modules
+from ..loading.quantize import Slot, kernel_weights, slots_to_round
+from ..loading.source import Source, experts_per_token
+from ..loading.target_search import find_targets
+from ..loading.targets import check_ranks
+from ..models.inspection import recurrent_layer_types
+
+JOINED_TOKENS = 12288  # Micro-batches go through the model together up to this. Beyond it the GPU is the limit.
+GRAPH_ROOM = 8 * 2**30  # Layer graphs keep their work space, so they are used only with this much to spare.
+CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the allocator's slack.
+FP32_BYTES = 4
+
+
+def weight_formats(source: Source, model: PreTrainedModel, format: str) -> dict[str, str]:
+    """Return the format of each weight that would be quantized, without reading the checkpoint's tensors.
+
+    A load goes by the tensors. This goes by the config's lists of layers, which each tool spells in its own way.
+    """
+    scheme = source.scheme
+    if format == "bf16":
+        return {}
+    if scheme is None:
+        return dict.fromkeys(slots_to_round(model, format), format)
+    settings: Any = source.quantization
+    settings = settings.get("quantization", settings)
+    try:
+        lists = (settings.get(key) or () for key in ("modules_to_not_convert", "ignore", "exclude_modules"))
+        # Publishers do not list the layers that their model always keeps in a wider type.
+        entries = chain(*lists, model._keep_in_fp32_modules or ())
+        stays_float = re.compile("|".join(map(_layer_pattern, entries)) or "$^")
+        layers = settings.get("quantized_layers") or {}
+        by_layer = {_from_layer(path): str(each["quant_algo"]) for path, each in layers.items()}
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise InputError(f"The lists of layers in the quantization settings are malformed: {error!r}") from error
+    experts = dict(experts_modules(model))
+    formats = {}
+    for name in kernel_weights(model):
+        path = name.rpartition(".")[0]
+        if path in experts:
+            formats[name] = scheme.format
+        elif by_layer:
+            if algorithm := by_layer.get(_from_layer(path)):
+                formats[name] = "nvfp4" if "NVFP4" in algorithm else "fp8"
+        elif not stays_float.search(path):
+            formats[name] = "fp8" if settings.get("quant_method") == "fp8" else scheme.format
+    return formats
+
+
+def _from_layer(path: str) -> str:
+    """Drop what comes before `layers`, which transformers may have renamed."""
+    return re.sub(r"^.*?\.(?=layers\.)", "", path)
+
+
+def _layer_pattern(entry: str) -> str:
+    """Return a regular expression for a listed module and everything inside it."""
+    if entry.startswith("re:"):
+        return f"^(?:{entry.removeprefix('re:')})"
+    glob = _from_layer(entry)
+    return rf"(?:^|\.)(?:{translate(glob)}|{translate(f'{glob}.*')})"
+
+
+def estimate_memory(
+    model: PreTrainedModel, formats: dict[str, str], rank: int, rows: int, tokens: int, ranks: int
+) -> dict[str, float]:
+    """Return bytes by use, for the default LoRA targets, Adam and activation checkpointing.
+
+    `formats` come from `weight_formats`. The cache is counted as if no prompt were shared. It is gone before the
+    update, whose work space reuses it. `ranks` divide the experts, and each has `rows` of its own.
+    """
+    config = model.config.get_text_config()
+    itemsize = model.dtype.itemsize
+    lora = LoraConfig(r=rank)
+    check_ranks(lora)
+    targets = find_targets(lora, model)
+    adapted_names = targets.parameters | {f"{name}.weight" for name in targets.modules}
+    experts = dict(experts_modules(model))
+    weights = 0.0
+    adapted = 0.0
+    for name, parameter in model.named_parameters():
+        share = 1 / ranks if name.rpartition(".")[0] in experts else 1
+        in_fp32 = any(part in name for part in model._keep_in_fp32_modules_strict or ())
+        format = formats.get(name) or ("fp32" if in_fp32 or itemsize == FP32_BYTES else "bf16")
+        weights += share * parameter.numel() * WEIGHT_BYTES[format]
+        if name in adapted_names:
+            count, height, width = Slot.of(model, name).stack_shape
+            adapted += share * count * rank * (height + width)
+    # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
+    # An exchange holds those rows as sent and as received, in each direction.
+    copies = config.num_hidden_layers + (6 if ranks == 1 else 10) * experts_per_token(config, default=4)
+    activations = max(min(JOINED_TOKENS, rows * tokens), tokens) * config.hidden_size * itemsize * copies
+    cache = rows * cache_bytes(model, tokens)
+    return {
+        "weights": weights,
+        "adapters": adapted * (FP32_BYTES + itemsize),
+        "optimizer": adapted * FP32_BYTES * 3,
+        "kv_cache": cache,
+        "work_space": max(0, activations - cache) + CONTEXT_BYTES,
+    }
+
+
+def cache_bytes(model: PreTrainedModel, tokens: int) -> float:
+    """Return the bytes of one sequence's keys, values and recurrent state, read from the sizes of the layers."""
+    paged = not recurrent_layer_types(model)
+    config = model.config.get_text_config()
+    total = 0.0
+    for module in model.get_decoder().modules():
+        if hasattr(module, "conv1d"):
+            total += _state_bytes(module, model.dtype.itemsize)
+        elif _is_attention(module) and not any(map(_is_attention, module.children())):
+            total += _cached_values(module, config, tokens, paged) * model.dtype.itemsize
+    return total
+
+
+def _is_attention(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention")
+
+
+def _width(attention: nn.Module, projection: str) -> int:
+    """Return a linear layer's outputs, or 0 if the attention has none of that name."""
+    return getattr(getattr(attention, projection, None), "out_features", 0)
+
+
+def _cached_values(attention: Any, config: PreTrainedConfig, tokens: int, paged: bool) -> float:
+    """Return the values that an attention layer caches, in our paged KV cache or else in transformers'."""
+    # Sparse attention's indexers and compressors cache one key for each token, or for each run of tokens.
+    extra = sum(
+        tokens * getattr(part, "head_dim", 0) / getattr(part, "compress_rate", 1)
+        for part in attention.modules()
+        if type(part).__name__.endswith(("Indexer", "Compressor"))
+    )
+    if hasattr(attention, "kv_b_proj"):
+        if paged and type(attention).__name__ != "DeepseekV3Attention":
+            return tokens * attention.num_heads * (attention.qk_head_dim + attention.v_head_dim)
+        return tokens * (attention.kv_lora_rank + attention.qk_rope_head_dim) + extra
+    if not paged:
+        tokens = min(tokens, getattr(attention, "sliding_window", None) or tokens)
+    if getattr(attention, "is_kv_shared_layer", False):
+        return 0
+    # A layer whose values are its keys before the norm and RoPE has no v_proj, and still caches both.
+    keys = _width(attention, "k_proj")
+    width = _width(attention, "kv_proj") or keys + (_width(attention, "v_proj") or keys)
+    if not width:
+        heads = getattr(config, "num_attention_heads", 1)
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        width = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+    return tokens * width + extra
+
+
+def _state_bytes(mixer: Any, itemsize: int) -> int:
+    """Return the bytes of a recurrent layer's state: its convolution's window, and a matrix for each head in fp32."""
+    window = mixer.conv1d.weight.numel() if isinstance(mixer.conv1d, nn.Conv1d) else 0
+    if hasattr(mixer, "head_k_dim"):
+        matrices = mixer.num_v_heads * mixer.head_k_dim * mixer.head_v_dim
+    else:
+        matrices = getattr(mixer, "intermediate_size", 0) * getattr(mixer, "ssm_state_size", 0)
+    return window * itemsize + matrices * FP32_BYTES

@@ -1,0 +1,29 @@
+"""`trainer-ext tune`"""
+
+from argparse import Namespace
+
+from ..errors import InputError
+from ..loading.source import read_source
+from ..platforms.capabilities import choose_backend, device_info
+from ..platforms.device import default_device, detect, user_tables
+from ..tuning.shapes import layers_of
+from .memory_estimate import weight_formats
+
+
+def run(options: Namespace) -> None:
+    device, source = default_device(), read_source(options.model)
+    format = source.format(options.weight_format)
+    if (choice := choose_backend(detect(device), format)).backend != "triton":
+        raise InputError(f"There is nothing to tune on {detect(device)}: {choice.reason}.")
+    from ..tuning.tuner import Table, tune
+
+    try:
+        user_tables().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The tables' folder cannot be made: {error}. TRAINER_EXT_TABLES names another.") from error
+    model = source.skeleton()
+    layers = layers_of(model, weight_formats(source, model, format), options.ranks)
+    tables = [Table.open(each, device_info(detect(device)), user_tables()) for each in layers]
+    tune(tables, device)
+    for table in tables:
+        print(f"{table.path}: {table.gain():.2f}x the heuristic's speed (the geometric mean over steps and sizes)")

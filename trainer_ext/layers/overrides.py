@@ -1,0 +1,42 @@
+"""Give a module a forward of ours, and tell when that is safe."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeAlias
+
+from torch import nn
+
+# A module that transformers or PEFT defines. Its attributes differ by family, so no class describes them.
+HFModule: TypeAlias = Any
+# Their hooks only collect outputs and routes, and our forwards take care of both.
+_OWN_HOOKS = ("transformers.utils.output_capturing", f"{__package__}.")
+
+
+def is_stock(module: object, class_name: str) -> bool:
+    """Return whether its class is transformers' own of that name. A subclass or a namesake may compute otherwise."""
+    return type(module).__name__ == class_name and type(module).__module__.startswith("transformers.models.")
+
+
+def override_of(module: nn.Module) -> Callable[..., Any] | None:
+    """Return the function that stands in for the class's forward, whoever put it there."""
+    forward = vars(module).get("forward")
+    return forward.func if isinstance(forward, partial) else forward
+
+
+def override_forward(module: nn.Module, forward: Callable[..., Any], *args: Any) -> bool:
+    """Make `forward(module, *args, ...)` the module's forward, unless someone else's is there. Return whether it is."""
+    if override_of(module) is None:
+        module.forward = partial(forward, module, *args)
+    return override_of(module) is forward
+
+
+def has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Return whether someone else's hook expects one of these modules to be called."""
+    for module in modules:
+        if module._backward_hooks or module._backward_pre_hooks:
+            return True
+        if module._forward_hooks or module._forward_pre_hooks:
+            hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+            if not all(str(getattr(hook, "__module__", None)).startswith(_OWN_HOOKS) for hook in hooks):
+                return True
+    return False

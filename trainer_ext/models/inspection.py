@@ -1,0 +1,83 @@
+"""What a model's config and modules show without a forward. The model may be on the meta device."""
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..kernels.logprobs_ref import LogitTransform
+from ..layers.overrides import HFModule
+from .specs import spec_of
+
+STATELESS_LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp"}
+
+
+def base_model(model: HFModule) -> PreTrainedModel:
+    """Return the transformers model inside DDP's and PEFT's wrappers."""
+    model = getattr(model, "module", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def decoder_layers(model: PreTrainedModel) -> list[HFModule]:
+    return list(getattr(model.get_decoder(), "layers", ()))
+
+
+def vocab_size_of(model: PreTrainedModel) -> int:
+    return model.get_input_embeddings().weight.shape[0]
+
+
+def context_length(model: PreTrainedModel) -> int | None:
+    """Return the most tokens of a sequence, if the config says."""
+    config = model.config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    # RoPE scaling that a user switches on stretches the context, and leaves the config's own figure behind.
+    scaled = int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length or 0))
+    return length and max(length, scaled)
+
+
+def logit_transform(model: PreTrainedModel, temperature: float = 1.0) -> LogitTransform:
+    """Return what the model does to its head's output, by the config keys that families have for it."""
+    config = model.config.get_text_config()
+    multipliers = [getattr(config, name, None) for name in ("logit_scale", "output_multiplier", "lm_head_multiplier")]
+    scale = next((value for value in multipliers if value is not None), None)
+    if scale is None:
+        scaling = getattr(config, "logits_scaling", None) or 1.0
+        scale = scaling if spec_of(config).multiplies_logits else 1 / scaling
+    return LogitTransform(scale, getattr(config, "final_logit_softcapping", None), temperature)
+
+
+def recurrent_layer_types(model: PreTrainedModel) -> set[str]:
+    """Return the kinds of layer, besides plain attention, that carry state from token to token."""
+    types = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - STATELESS_LAYER_TYPES
+    if not types and any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
+        return {"convolution"}
+    return types
+
+
+def attention_obstacle(model: PreTrainedModel) -> str | None:
+    """Return why the model's sequences cannot be packed into one row, as far as that shows without a forward."""
+    if types := recurrent_layer_types(model):
+        return f"it has {', '.join(sorted(types))} layers"
+    if not model._supports_attention_backend:
+        return "it does not use transformers' attention registry"
+    rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    if "'dynamic'" in rope or "'longrope'" in rope:
+        return "its RoPE changes with the length of the batch"
+    if len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) > 1:
+        return "it is spread over several devices"
+    places = set(getattr(model, "hf_device_map", {}).values())
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        return "some of its weights are offloaded"
+    return None
+
+
+def adapter_obstacle(model: nn.Module) -> str | None:
+    """Return why the model's adapter needs each sequence in a row of its own, if it does."""
+    for config in getattr(model, "peft_config", {}).values():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            return "its adapter works on the input sequence"
+    return None
+
+
+def has_dropout(module: nn.Module) -> bool:
+    """Return whether a forward in training mode draws random numbers anywhere in `module`."""
+    return any(vars(each).get(name) for each in module.modules() for name in ("p", "attention_dropout", "jitter_noise"))

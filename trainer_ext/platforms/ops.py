@@ -1,0 +1,261 @@
+"""Send each op to its Triton kernel or to its PyTorch reference, as the capability table says.
+
+Kernels are imported on first use, because Triton may not be installed.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..kernels import linear_ref, logprobs_ref, rope_ref, sampling_ref
+from ..kernels.attention import paged_ref, varlen
+from ..kernels.gemm.config import ConfigTable, LayerShape
+from ..kernels.gemm.tables import load_config_table
+from ..kernels.moe import fused_moe_ref
+from ..kernels.operands import Activation, DeviceInfo, Projection
+from ..log import log_once
+from .capabilities import capability, choose_backend, device_info
+from .device import detect, user_tables
+
+if TYPE_CHECKING:
+    from ..kernels.gemm.dispatch import GemmDispatcher
+
+# Smaller matrices are those of toy models, which are left to compile only the kernels that they use.
+MIN_WEIGHTS_FOR_WARMUP = 2**18
+# The largest decode batch. With more tokens, one GEMM has enough tiles to fill the GPU.
+MAX_TOKENS_FOR_PARALLEL_STREAMS = 512
+
+_warmed_up: set[Hashable] = set()
+
+
+@cache
+def uses_triton(device: torch.device) -> bool:
+    """Return whether the kernels run on `device`. If not, log why."""
+    found = detect(device)
+    choice = choose_backend(found, "bf16")
+    if choice.backend == "torch":
+        log_once(f"Running on {found}: {choice.reason}.")
+    return choice.backend == "triton"
+
+
+def has_graphs(device: torch.device) -> bool:
+    """Return whether the ops can be captured in CUDA graphs on `device`."""
+    return uses_triton(device) and capability(detect(device)).graphs
+
+
+@cache
+def _device_info(device: torch.device) -> DeviceInfo:
+    return device_info(detect(device))
+
+
+def table_format(weight_format: str, dtype: torch.dtype) -> str:
+    """Return the format that names the tile table of such weights, in a model of `dtype`."""
+    if weight_format in ("plain", "bf16"):
+        return "fp32" if dtype == torch.float32 else "bf16"
+    return weight_format
+
+
+@cache
+def _config_table(shape: LayerShape, device: torch.device, itemsize: int) -> ConfigTable:
+    return load_config_table(shape, _device_info(device), itemsize, user_tables())
+
+
+def _gemm_dispatcher(x: Tensor, shape: LayerShape, fp8_activations: bool) -> "GemmDispatcher":
+    from ..kernels.gemm.dispatch import GemmDispatcher
+
+    return GemmDispatcher(_config_table(shape, x.device, x.itemsize), fp8_activations)
+
+
+def _needs_warmup(x: Tensor, projection: Projection, fp8_activations: bool) -> bool:
+    """Return true the first time that a layer of this kind runs, with or without gradients."""
+    weight, lora, _ = projection
+    shape = weight.data.shape
+    lora_shape = lora.a.shape if lora else None
+    kind = shape, weight.format, lora_shape, x.dtype, fp8_activations, torch.is_grad_enabled()
+    if kind in _warmed_up:
+        return False
+    _warmed_up.add(kind)
+    return shape[1] * shape[2] >= MIN_WEIGHTS_FOR_WARMUP
+
+
+def fused_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+    fp8_activations: bool = False,
+    before_output: Callable[[], None] | None = None,
+) -> Tensor:
+    """Apply the routed experts to `x` [T, hidden]. `kernels/moe/fused_moe.py` describes the op."""
+    if not uses_triton(x.device):
+        return fused_moe_ref.fused_moe(x, topk_ids, topk_weights, up, down, activation, fp8_activations)
+    from ..kernels.moe.fused_moe import fused_moe as op
+
+    num_experts, _, intermediate_size = down.weight.shape
+    shape = LayerShape(num_experts, intermediate_size, format=table_format(down.weight.format, x.dtype))
+    with torch.accelerator.device_index(x.device.index):
+        gemm = _gemm_dispatcher(x, shape, fp8_activations)
+        if _needs_warmup(x, up, fp8_activations):
+            from ..kernels.warmup import warmup
+
+            warmup(op, x, topk_ids, topk_weights, up, down, activation, gemm)
+        return op(x, topk_ids, topk_weights, up, down, activation, gemm, before_output)
+
+
+def linear(x: Tensor, projection: Projection, fp8_activations: bool = False) -> Tensor:
+    """Apply a frozen dense projection and its adapter, from [..., K] to [..., N]."""
+    _, n, k = projection.weight.shape
+    tokens = x.reshape(-1, x.shape[-1])
+    if not uses_triton(x.device):
+        return linear_ref.linear(tokens, projection, fp8_activations).view(*x.shape[:-1], n)
+    from ..kernels.linear import linear as op
+
+    shape = LayerShape(0, n, k, table_format(projection.weight.format, x.dtype))
+    with torch.accelerator.device_index(x.device.index):
+        gemm = _gemm_dispatcher(x, shape, fp8_activations)
+        if _needs_warmup(x, projection, fp8_activations):
+            from ..kernels.warmup import warmup
+
+            warmup(op, tokens, projection, gemm)
+        return op(tokens, projection, gemm).view(*x.shape[:-1], n)
+
+
+def paged_attention(device: torch.device) -> Callable[..., Tensor]:
+    """Return the function that stores keys and values in the paged KV cache, and attends over it."""
+    if not uses_triton(device):
+        return paged_ref.paged_attention
+    from ..kernels.attention import paged
+
+    return partial(paged.paged_attention, device_info=_device_info(device))
+
+
+def logprob_ops(device: torch.device) -> ModuleType:
+    """Return the module with `token_stats` and `logits_grad`."""
+    if not uses_triton(device):
+        return logprobs_ref
+    from ..kernels import logprobs
+
+    return logprobs
+
+
+def gumbel_max_sample(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Sample a token from each row of softmax(`logits`), as a function of its seed and position."""
+    if not uses_triton(logits.device):
+        return sampling_ref.gumbel_max_sample(logits, seeds, positions)
+    from ..kernels import sampling
+
+    with torch.accelerator.device_index(logits.device.index):
+        return sampling.gumbel_max_sample(logits, seeds, positions)
+
+
+def logsumexp(logits: Tensor) -> Tensor:
+    """Return `logits.logsumexp(1)`, without gradients."""
+    if not uses_triton(logits.device):
+        return logits.logsumexp(1)
+    from ..kernels import sampling
+
+    with torch.accelerator.device_index(logits.device.index):
+        return sampling.logsumexp(logits)
+
+
+def rope(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, qk_norm: rope_ref.QKNorm | None
+) -> tuple[Tensor, Tensor]:
+    """Apply the optional QK-norm and then RoPE to [T, heads, head_dim]."""
+    if not uses_triton(query.device):
+        return rope_ref.rope(query, key, cos, sin, qk_norm)
+    from ..kernels.rope import rope as op
+
+    with torch.accelerator.device_index(query.device.index):
+        return op(query, key, cos, sin, qk_norm, _device_info(query.device))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Apply RMSNorm. Our kernel has no backward pass, so torch's runs whenever gradients are enabled."""
+    if torch.is_grad_enabled() or not uses_triton(x.device):
+        return torch.rms_norm(x, weight.shape, weight, eps)
+    from ..kernels.rms_norm import rms_norm as op
+
+    with torch.accelerator.device_index(x.device.index):
+        return op(x, weight, eps, _device_info(x.device))
+
+
+def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return `x + residual` and its RMSNorm, without gradients. The device must run the kernels."""
+    from ..kernels.rms_norm import fused_add_rms_norm as op
+
+    with torch.accelerator.device_index(x.device.index):
+        return op(x, residual, weight, eps, _device_info(x.device))
+
+
+def topk(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Return `scores.topk(top_k)` for [T, E], without gradients. The device must run the kernels."""
+    from ..kernels.moe import router
+
+    with torch.accelerator.device_index(scores.device.index):
+        return router.topk(scores, top_k)
+
+
+def topk_softmax(
+    logits: Tensor, top_k: int, renormalize: bool, dtype: torch.dtype, forced_ids: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the routing weights, their experts, and the router's own choice. The device must run the kernels."""
+    from ..kernels.moe import router
+
+    with torch.accelerator.device_index(logits.device.index):
+        return router.topk_softmax(logits, top_k, renormalize, dtype, forced_ids)
+
+
+@cache
+def _side_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def run_on_parallel_streams(x: Tensor, *layers: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Return each layer's output for `x`. In a decode graph they become parallel branches: one cannot fill the GPU."""
+    is_small_capture = (
+        x.is_cuda and len(x) <= MAX_TOKENS_FOR_PARALLEL_STREAMS and torch.cuda.is_current_stream_capturing()
+    )
+    if torch.is_grad_enabled() or not is_small_capture:
+        return [layer(x) for layer in layers]
+    main_stream = torch.cuda.current_stream()
+    side_streams = [_side_stream(x.device, number) for number in range(len(layers) - 1)]
+    outputs = []
+    for stream, layer in zip(side_streams, layers[1:], strict=True):
+        stream.wait_stream(main_stream)
+        with torch.cuda.stream(stream):
+            outputs.append(layer(x))
+    outputs.insert(0, layers[0](x))
+    for stream in side_streams:
+        main_stream.wait_stream(stream)
+    return outputs
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    metadata: varlen.VarlenMetadata,
+    scale: float,
+    window: int | None,
+    dropout: float,
+) -> Tensor:
+    """Attend within each packed sequence. Inputs and result are [tokens, heads, head_dim]."""
+    head_dim = query.shape[2]
+    hardware = capability(detect(query.device))
+    if hardware.flash_attention and query.itemsize == 2 and value.shape[2] <= head_dim <= 256 and head_dim % 8 == 0:
+        return varlen.flash_attention(query, key, value, metadata, scale, window, dropout)
+    if not query.is_cpu:
+        log_once(
+            "The update attends one sequence at a time, which is slower: FlashAttention does not take"
+            f" {query.dtype} heads of {head_dim} on this device."
+        )
+    dtype = query.dtype if hardware.bf16 else torch.promote_types(query.dtype, torch.float32)
+    output = varlen.looped_attention(query.to(dtype), key.to(dtype), value.to(dtype), metadata, scale, window, dropout)
+    return output.to(query.dtype)

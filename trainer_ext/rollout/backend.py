@@ -1,0 +1,93 @@
+"""Where a trainer's completions come from: our engine here, or vLLM in `vllm/`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol
+
+from torch import nn
+
+from ..layers.experts import expert_group_of
+from ..parallel.fsdp_layers import gathered
+from .generate import complete
+from .rollout_model import LayerRunner
+from .sequence import SamplingParams, Sequence
+from .session import KVCache
+
+
+class RolloutBackend(Protocol):
+    """Completes sequences a batch at a time, with the model's current adapter. Every process makes every call."""
+
+    def generation_batch(self, sample_prompt: Callable[[], list[int]]) -> AbstractContextManager[None]:
+        """Hold the policy fixed for all the turns of one batch. `sample_prompt` gives one of its prompts."""
+
+    def complete(self, sequences: list[Sequence]) -> None:
+        """Run one turn, inside `generation_batch`."""
+
+    def finish_turns(self) -> None:
+        """Say that this process has no further turn in this batch."""
+
+    def same_policy(self) -> AbstractContextManager[None]:
+        """Promise that the adapter does not change within, over several generation batches."""
+
+    def check_mismatch(self, kl: float) -> None:
+        """Raise if this KL between the sampled and the trained policy shows a backend that serves another one."""
+
+
+class EngineBackend:
+    """Rollouts on the trainer's own weights. `prefill_runner` gives the layer runner for prefill, if there is one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        params: SamplingParams,
+        kv_cache_dtype: str,
+        multi_turn: bool,
+        progress: bool,
+        prefill_runner: Callable[[], LayerRunner | None],
+    ) -> None:
+        self.model = model
+        self.params = params
+        self.kv_cache_dtype = kv_cache_dtype
+        self.progress = progress
+        self.prefill_runner = prefill_runner
+        self.cache = KVCache() if multi_turn else None
+
+    @contextmanager
+    def generation_batch(self, sample_prompt: Callable[[], list[int]]) -> Iterator[None]:
+        try:
+            with gathered(self.model):
+                yield
+        finally:
+            if self.cache:  # No cache outlives the weights that made it.
+                self.cache.clear()
+
+    def complete(self, sequences: list[Sequence]) -> None:
+        if sequences:
+            self._complete_together(sequences)
+
+    def finish_turns(self) -> None:
+        # Under expert parallel, other ranks may have more turns to take, and need this one's experts for them.
+        while self._complete_together([]):
+            pass
+
+    def same_policy(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def check_mismatch(self, kl: float) -> None:
+        """The weights are the trainer's own, so any mismatch is rounding."""
+
+    def _complete_together(self, sequences: list[Sequence]) -> bool:
+        """Run a turn with the ranks that share the experts, and return whether any of them had a sequence."""
+        if not expert_group_of(self.model).any(sequences):
+            return False
+        complete(
+            self.model,
+            sequences,
+            self.params,
+            self.kv_cache_dtype,
+            record_routes=True,
+            progress=self.progress,
+            cache=self.cache,
+            prefill_runner=self.prefill_runner(),
+        )
+        return True

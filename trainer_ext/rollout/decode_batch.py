@@ -1,0 +1,163 @@
+"""The decode batch, in fixed buffers that a CUDA graph reads and advances with no word from the host."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.attention.kv_cache import BLOCK_SIZE, MAX_CASCADE_GROUP, AttentionMetadata
+from .block_manager import PADDING_BLOCK, BlockManager
+from .sequence import Sequence
+
+MIN_TABLE_WIDTH = 2048  # Blocks. A wider table needs new graphs, so the first one covers 32,768 tokens.
+MIN_CASCADE_TOKENS = 64  # A shorter prefix is quicker to read again than to merge in.
+
+
+class CascadeGroup(NamedTuple):
+    first: int
+    size: int
+    prefix_len: int
+
+
+class _Row(NamedTuple):
+    """One row's state, as it is uploaded. The defaults are those of a row that pads the batch."""
+
+    previous_row: int = -1  # Where the device holds its last token, or -1 if that is `last_token`.
+    last_token: int = 0
+    seed: int = 0
+    seq_len: int = 1
+    prompt_len: int = 1
+    is_active: int = 0
+    prefix_len: int = 0
+
+
+def block_table_tensor(tables: list[list[int]], rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Return the tables as [rows, width] on the host."""
+    array = np.full((rows, width), PADDING_BLOCK, np.int64)
+    for row, table in zip(array, tables, strict=False):
+        row[: len(table)] = table
+    return torch.from_numpy(array).to(dtype)
+
+
+def cascade_groups(sequences: list[Sequence], blocks: BlockManager) -> list[CascadeGroup]:
+    """Find the runs of adjacent sequences that share their first blocks."""
+
+    def shared_prefix(sequence: Sequence) -> tuple[int, int]:
+        count = blocks.num_shared_blocks(sequence)
+        return count, sequence.block_table[count - 1] if count else PADDING_BLOCK
+
+    groups = []
+    start = 0
+    for (num_blocks, _), members in groupby(sequences, shared_prefix):
+        run = list(members)
+        for offset in range(0, len(run) - 1, MAX_CASCADE_GROUP):
+            group = run[offset : offset + MAX_CASCADE_GROUP]
+            prefix_len = num_blocks * BLOCK_SIZE
+            # Their copies of the prompt's last block are equal, so the first one's serves them all.
+            if all(each.prompt_ids is group[0].prompt_ids for each in group):
+                prefix_len = max(prefix_len, len(group[0].prompt_ids) - 1)
+            if prefix_len >= MIN_CASCADE_TOKENS:
+                groups.append(CascadeGroup(start + offset, len(group), prefix_len))
+        start += len(run)
+    return groups
+
+
+def _max_cascade_groups(size: int) -> int:
+    """Return the groups that a batch launches programs for. Large batches seldom consist of pairs."""
+    return max(1, size // 2 if size <= 16 else size // 3)
+
+
+class DecodeBatch:
+    """A decode step feeds each row its entry of `tokens`, and leaves the next token there.
+
+    `sequences` fill the first rows of `size`. `seen` marks each row's tokens, if there is a repetition penalty.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        route_shape: tuple[int, int],
+        penalized_vocab: int,
+        id_dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(capacity, *shape, dtype=dtype, device=device)
+
+        self.tokens = zeros(torch.int64)
+        self.seeds = zeros(torch.int64)
+        self.seq_lens = zeros(torch.int32)
+        self.prompt_lens = zeros(torch.int32)
+        self.is_active = zeros(torch.int32)
+        self.prefix_lens = zeros(torch.int32)
+        self.cascade_groups = zeros(torch.int32, 2)
+        self.block_table = zeros(id_dtype, MIN_TABLE_WIDTH)
+        self.cu_seqlens_q = torch.arange(capacity + 1, dtype=torch.int32, device=device)
+        self.logprobs = zeros(torch.float32)
+        self.routes = zeros(torch.int16, *route_shape)
+        self.seen = zeros(torch.bool, penalized_vocab) if penalized_vocab else None
+        self.sequences: list[Sequence] = []
+        self.size = 0
+
+    def widen(self, width: int) -> None:
+        """Make room for `width` blocks in a row. Graphs that read the old table must be dropped."""
+        self.block_table = self.block_table.new_zeros(len(self.block_table), 2 ** width.bit_length())
+
+    def load(self, sequences: list[Sequence], size: int, blocks: BlockManager) -> None:
+        """Make these the batch, without waiting for the device. Sequences with steps in flight go on from there."""
+        previous = {sequence: row for row, sequence in enumerate(self.sequences)}
+        self.sequences = sequences
+        self.size = size
+        if not size:
+            return
+        groups = cascade_groups(sequences, blocks)[: _max_cascade_groups(size)]
+        prefix_lens = {
+            row: group.prefix_len for group in groups for row in range(group.first, group.first + group.size)
+        }
+        rows = [
+            _Row(
+                previous_row=previous.get(sequence, -1),
+                last_token=(sequence.output_ids or sequence.prompt_ids)[-1],
+                seed=sequence.seed,
+                seq_len=sequence.num_tokens,
+                prompt_len=len(sequence.prompt_ids),
+                is_active=1,
+                prefix_len=prefix_lens.get(row, 0),
+            )
+            for row, sequence in enumerate(sequences)
+        ]
+        state = _Row(*self._upload(torch.from_numpy(np.array(rows + [_Row()] * (size - len(rows)), np.int64))).T)
+        previous_rows: Tensor = state.previous_row  # type: ignore[assignment]
+        self.tokens[:size] = torch.where(previous_rows < 0, state.last_token, self.tokens[previous_rows])
+        self.seeds[:size] = state.seed
+        self.seq_lens[:size] = state.seq_len
+        self.prompt_lens[:size] = state.prompt_len
+        self.is_active[:size] = state.is_active
+        self.prefix_lens[:size] = state.prefix_len
+        spans = [(group.first, group.size) for group in groups] + [(0, 0)] * (size - len(groups))
+        self.cascade_groups[:size] = self._upload(torch.tensor(spans))
+        tables = [sequence.block_table for sequence in sequences]
+        width = max(map(len, tables), default=1)
+        self.block_table[:size, :width] = self._upload(block_table_tensor(tables, size, width, self.block_table.dtype))
+        if self.seen is not None:
+            self.seen[:size] = self.seen[previous_rows] & (previous_rows >= 0)[:, None]
+            for marks, sequence in zip(self.seen, sequences, strict=False):
+                if sequence not in previous:
+                    marks[torch.tensor(sequence.token_ids)] = True
+
+    def attention_metadata(self) -> AttentionMetadata:
+        return AttentionMetadata(
+            block_table=self.block_table[: self.size],
+            seq_lens=self.seq_lens[: self.size],
+            cu_seqlens_q=self.cu_seqlens_q[: self.size + 1],
+            max_query_len=1,
+            cascade_groups=self.cascade_groups[: _max_cascade_groups(self.size)],
+            prefix_lens=self.prefix_lens[: self.size],
+        )
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        if self.tokens.is_cuda:
+            return tensor.pin_memory().to(self.tokens.device, non_blocking=True)
+        return tensor.to(self.tokens.device)

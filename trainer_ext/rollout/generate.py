@@ -1,0 +1,112 @@
+"""Complete a batch of prompts: the public `generate`, and `complete` beneath it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+from transformers import GenerationConfig
+
+from ..errors import InputError
+from ..log import log_once
+from ..models.inspection import base_model, vocab_size_of
+from ..parallel.fsdp_layers import gathered
+from .hf_generate import hf_generate
+from .options import explicit_options, max_tokens_for, model_options, number_option, sampling_params, validate_prompts
+from .rollout_model import LayerRunner
+from .sequence import SamplingParams, Sequence, derive_seed
+from .session import KVCache, check_kv_cache_dtype, engine_obstacle, open_engine, open_rollout_model, rollout_lock
+
+MAX_SEQUENCES = 2**22  # Each is a Python object from the start, so this many take gigabytes.
+PROGRESS_DELAY_SECONDS = 10  # A shorter rollout shows no progress bar.
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One list per completion, prompt by prompt, with the stop token and no padding."""
+
+    completion_ids: list[list[int]]
+    logprobs: list[list[float]]
+
+
+def generate(
+    model: nn.Module,
+    prompt_ids: Iterable[Iterable[int]],
+    generation_config: GenerationConfig | None = None,
+    **overrides: Any,
+) -> Generation:
+    """Complete each list of token ids in `prompt_ids`.
+
+    Options have `GenerationConfig`'s names. They come from `overrides`, then `generation_config`, then the
+    model's own config, then transformers' defaults. Two more may be given in `overrides`: `seed` (by default
+    drawn from torch's generator) and `kv_cache_dtype`. A log-prob is that of the full distribution at the
+    given temperature, before any penalty or truncation. Calls from several threads take turns.
+    """
+    seed = overrides.pop("seed", None)
+    kv_cache_dtype = overrides.pop("kv_cache_dtype", "auto")
+    with rollout_lock:
+        options = model_options(model) | (explicit_options(generation_config) if generation_config else {}) | overrides
+        params = sampling_params(options, vocab_size_of(model))
+        copies = number_option(options, "num_return_sequences", 1, low=1)
+        prompts = validate_prompts(model, prompt_ids)
+        if len(prompts) * copies > MAX_SEQUENCES:
+            raise InputError(f"{len(prompts) * copies:,} completions pass the limit of {MAX_SEQUENCES:,} in one call.")
+        if seed is None:
+            seed = 0 if params.greedy else int(torch.randint(2**62, ()))
+        sequences = [
+            Sequence(prompt, derive_seed(int(seed), index), max_tokens_for(model, prompt, options))
+            for index, prompt in enumerate(prompt for prompt in prompts for _ in range(copies))
+        ]
+        with gathered(model):
+            if sequences:
+                complete(model, sequences, params, kv_cache_dtype)
+    return Generation([each.output_ids for each in sequences], [each.logprobs for each in sequences])
+
+
+def complete(
+    model: nn.Module,
+    sequences: list[Sequence],
+    params: SamplingParams,
+    kv_cache_dtype: str = "auto",
+    record_routes: bool = False,
+    progress: bool = True,
+    cache: KVCache | None = None,
+    prefill_runner: LayerRunner | None = None,
+) -> None:
+    """Run the sequences to their ends, on the engine if it can serve the model.
+
+    Under expert parallel, every rank must call this together, with or without sequences.
+    """
+    obstacle = engine_obstacle(model)
+    check_kv_cache_dtype(kv_cache_dtype, obstacle)
+    total = sum(sequence.max_tokens for sequence in sequences)
+    bar = tqdm(
+        desc="Rollout", total=total, unit="token", delay=PROGRESS_DELAY_SECONDS, leave=False, disable=not progress
+    )
+    if obstacle:
+        name = type(base_model(model)).__name__
+        log_once(f"{name} generates through transformers' cache, which is slower, because {obstacle}.")
+        with bar, open_rollout_model(model) as rollout_model:
+            hf_generate(model, rollout_model, sequences, params, record_routes, bar.update)
+        return
+    with bar, open_engine(model, params, kv_cache_dtype, record_routes, cache, prefill_runner) as engine:
+        for sequence in _grouped_by_prompt(sequences):
+            engine.add(sequence)
+        while engine.has_unfinished():
+            before = engine.num_generated
+            bar.total -= sum(each.max_tokens - len(each.output_ids) for each in engine.step())
+            bar.update(engine.num_generated - before)
+
+
+def _grouped_by_prompt(sequences: list[Sequence]) -> list[Sequence]:
+    """Order the sequences so that equal prompts are adjacent, and give those one `prompt_ids` object."""
+    groups = defaultdict(list)
+    for sequence in sequences:
+        groups[sequence.prompt_ids].append(sequence)
+    for prompt_ids, group in groups.items():
+        for sequence in group:
+            sequence.prompt_ids = prompt_ids
+    return [sequence for group in groups.values() for sequence in group]

@@ -1,0 +1,246 @@
+"""Run the model over the paged KV cache: chunked prefill, and decode steps that are replayed from CUDA graphs."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..cuda_graphs.capture import GraphCapturer, Replay
+from ..kernels.attention.kv_cache import AttentionMetadata, KVCachePool
+from ..layers.decoder_layer import FusedAddNorm
+from ..layers.expert_group import ExpertGroup
+from ..layers.forward_batch import UNFORCED, ForwardBatch, stack_routes
+from ..layers.lm_head import LMHead
+from ..log import log_once
+from ..models.probe import run_backbone
+from .block_manager import PADDING_BLOCK, BlockManager, Prefill
+from .decode_batch import DecodeBatch, block_table_tensor
+from .paged_attention import KVCacheSpec, PagedAttention
+from .rollout_model import LayerRunner, RolloutModel
+from .sampler import sample
+from .sequence import SamplingParams, Sequence
+
+# A decode batch is padded to the next of these sizes, each of which has a graph.
+CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+MAX_NUM_SEQS = CAPTURE_SIZES[-1]
+MAX_UNMASKED_SIZE = 64  # Padding rows all choose the same experts, and in larger batches they would add whole tiles.
+
+
+class PrefillPiece(NamedTuple):
+    """The positions `start` to `end` of one prefill."""
+
+    prefill: Prefill
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Decode steps that may still be running. Tokens, log-probs and routes arrive as [sequences, steps, ...]."""
+
+    sequences: list[Sequence]
+    tokens: Tensor
+    logprobs: Tensor
+    routes: Tensor
+    done: torch.cuda.Event | None
+
+    def wait(self) -> None:
+        if self.done:
+            self.done.synchronize()
+
+
+@dataclass(frozen=True)
+class Bindings:
+    """What a runner works on during one rollout. `fused_layers` run through `FusedAddNorm` in decode."""
+
+    model: RolloutModel
+    head: LMHead
+    pool: KVCachePool
+    fused_layers: list[nn.Module]
+    prefill_runner: LayerRunner | None
+
+
+class ModelRunner:
+    """The buffers and graphs of one model with one set of sampling parameters.
+
+    It outlives a rollout, and holds no reference to the model or the KV cache, so both can be freed.
+    """
+
+    def __init__(
+        self, spec: KVCacheSpec, params: SamplingParams, batch: DecodeBatch, group: ExpertGroup, use_graphs: bool
+    ) -> None:
+        self.spec = spec
+        self.params = params
+        self.batch = batch
+        self.group = group
+        self.use_graphs = use_graphs
+        self.device = batch.tokens.device
+        self.pool_address = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.graphs: dict[int, Replay] = {}
+        self.capturer: GraphCapturer | None = None
+
+    def prefill(self, bindings: Bindings, prefills: list[Prefill], max_tokens: int) -> list[list[Tensor]]:
+        """Fill the sequences' blocks, at most `max_tokens` a forward, and return each one's new routes on the host."""
+        pool = bindings.pool
+        for source, target in filter(None, (prefill.copy_before for prefill in prefills)):
+            pool.block(target).copy_(pool.block(source))
+        routes: dict[Sequence, list[Tensor]] = {prefill.sequence: [] for prefill in prefills}
+        chunks = list(_chunks(prefills, max_tokens))
+        num_forwards = self.group.all_reduce_max(len(chunks))
+        for chunk in chunks:
+            for piece, new_routes in zip(chunk, self._prefill_chunk(bindings, chunk), strict=True):
+                routes[piece.prefill.sequence].append(new_routes)
+        # A rank with more to prefill needs this one's experts meanwhile.
+        filler = Prefill(Sequence((0,), 0, 1, block_table=[PADDING_BLOCK]), (0,), [], {})
+        for _ in range(num_forwards - len(chunks)):
+            self._prefill_chunk(bindings, [PrefillPiece(filler, 0, 1)])
+        for source, target in filter(None, (prefill.copy_after for prefill in prefills)):
+            pool.block(target).copy_(pool.block(source))
+        return list(routes.values())
+
+    def load(self, sequences: list[Sequence], blocks: BlockManager) -> None:
+        """Make these the decode batch. NCCL needs every rank to capture the same graph at the same step."""
+        size = self.group.all_reduce_max(len(sequences))
+        width = self.group.all_reduce_max(max((len(each.block_table) for each in sequences), default=0))
+        if width > self.batch.block_table.shape[1]:
+            if self.graphs:
+                torch.cuda.synchronize(self.device)
+            self.graphs = {}
+            self.capturer = None
+            self.batch.widen(width)
+        if self.use_graphs and size:
+            size = next(each for each in CAPTURE_SIZES if each >= size)
+        self.batch.load(sequences, size, blocks)
+
+    def launch(self, bindings: Bindings, steps: int) -> Launch:
+        """Start `steps` decode steps on the batch, without waiting for them."""
+        batch = self.batch
+        results = []
+        for _ in range(steps):
+            if batch.size in self.graphs:
+                self.graphs[batch.size]()
+            elif self.use_graphs:
+                self._decode_and_capture(bindings)
+            else:
+                self._decode(bindings)
+            results.append(
+                [each[: len(batch.sequences)].clone() for each in (batch.tokens, batch.logprobs, batch.routes)]
+            )
+        for sequence in batch.sequences:
+            sequence.num_in_flight += steps
+        done = torch.cuda.Event() if batch.tokens.is_cuda else None
+        tokens, logprobs, routes = (
+            torch.stack(by_step, 1).to("cpu", non_blocking=done is not None) for by_step in zip(*results, strict=True)
+        )
+        if done:
+            done.record()
+        return Launch(batch.sequences, tokens, logprobs, routes, done)
+
+    def _prefill_chunk(self, bindings: Bindings, chunk: list[PrefillPiece]) -> tuple[Tensor, ...]:
+        lengths = [piece.end - piece.start for piece in chunk]
+        tables = [piece.prefill.sequence.block_table for piece in chunk]
+        # Triton would compile another kernel for a stride that is no multiple of 16.
+        width = -(-max(map(len, tables)) // 16) * 16
+        metadata = AttentionMetadata(
+            block_table=block_table_tensor(tables, len(chunk), width, self.batch.block_table.dtype).to(self.device),
+            seq_lens=torch.tensor([piece.end for piece in chunk], dtype=torch.int32, device=self.device),
+            cu_seqlens_q=torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.device),
+            max_query_len=max(2, *lengths),  # 1 would select the decode path.
+        )
+        batch = ForwardBatch(
+            PagedAttention(self.spec, bindings.pool, metadata),
+            latent_layers=self.spec.absorbed,
+            forced_routes=self._known_routes(chunk, lengths),
+            lora_weights=bindings.model.lora_weights,
+            layer_runner=bindings.prefill_runner,
+        )
+        token_ids = torch.tensor([token for prefill, start, end in chunk for token in prefill.token_ids[start:end]])
+        positions = torch.cat([torch.arange(piece.start, piece.end) for piece in chunk])
+        inputs = {"input_ids": token_ids[None].to(self.device), "position_ids": positions[None].to(self.device)}
+        run_backbone(bindings.model.base, batch, **inputs)
+        routes = stack_routes(batch.routes.used) if all(self.spec.route_shape) else torch.empty(len(token_ids), 0, 0)
+        return routes.to(bindings.model.route_dtype).cpu().split(lengths)
+
+    def _known_routes(self, chunk: list[PrefillPiece], lengths: list[int]) -> Tensor | None:
+        """Return the routes of the tokens that ran before, in an earlier turn or before a preemption."""
+        if not any(routes.numel() for piece in chunk for routes in piece.prefill.sequence.routes):
+            return None
+        forced = torch.full((sum(lengths), *self.spec.route_shape), UNFORCED, dtype=torch.int16)
+        for target, (prefill, start, end) in zip(forced.split(lengths), chunk, strict=True):
+            if prefill.sequence.routes:
+                known = torch.cat(prefill.sequence.routes)[start:end]
+                target[: len(known)] = known
+        return forced.to(self.device)
+
+    def _decode(self, bindings: Bindings) -> None:
+        state = self.batch
+        rows = slice(state.size)
+        tokens = state.tokens[rows]
+        seq_lens = state.seq_lens[rows]
+        is_masked = self.use_graphs and state.size > MAX_UNMASKED_SIZE and self.group.size == 1
+        batch = ForwardBatch(
+            PagedAttention(self.spec, bindings.pool, state.attention_metadata()),
+            latent_layers=self.spec.absorbed,
+            padding_mask=state.is_active[rows, None] == 0 if is_masked else None,
+            is_decode=True,
+            lora_weights=bindings.model.lora_weights,
+            layer_runner=FusedAddNorm(bindings.fused_layers) if bindings.fused_layers else None,
+        )
+        positions = (seq_lens - 1).long()
+        output = run_backbone(bindings.model.base, batch, input_ids=tokens[None], position_ids=positions[None])
+        logits = bindings.head.logits(output.last_hidden_state[0])
+        seen = None if state.seen is None else state.seen[rows]
+        sampled, logprobs = sample(logits, self.params, state.seeds[rows], seq_lens - state.prompt_lens[rows], seen)
+        state.logprobs[rows] = logprobs
+        if seen is not None:
+            seen.scatter_(1, sampled[:, None], True)
+        if all(self.spec.route_shape):
+            state.routes[rows] = stack_routes(batch.routes.used)
+        # Padding rows stay on token 0, in the first slot of the padding block.
+        tokens.copy_(sampled * state.is_active[rows])
+        seq_lens += state.is_active[rows]
+
+    def _decode_and_capture(self, bindings: Bindings) -> None:
+        """Run a step eagerly, which compiles the kernels and shows whether the model syncs, and then capture one."""
+        debug_mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self._decode(bindings)
+            finally:
+                torch.cuda.set_sync_debug_mode(debug_mode)
+        if sync := next((each for each in caught if "called a synchronizing" in str(each.message)), None):
+            place = f"{sync.filename}:{sync.lineno}"
+            log_once(f"Decoding without CUDA graphs, which is slower: the model waits for the GPU at {place}.")
+            self.use_graphs = False
+            return
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()  # During a capture, the allocator cannot give its cache back to make room.
+        self.capturer = self.capturer or GraphCapturer(self.device)
+        with self.capturer.capture() as graph_break:
+            self._decode(bindings)
+            self.graphs[self.batch.size] = graph_break(last=True)
+
+
+def _chunks(prefills: list[Prefill], max_tokens: int) -> Iterator[list[PrefillPiece]]:
+    """Cut the uncached tokens into forwards, in order: a prefill may read the blocks that an earlier one fills."""
+    chunk: list[PrefillPiece] = []
+    room = max_tokens
+    for prefill in prefills:
+        start = prefill.num_cached
+        while start < len(prefill.token_ids):
+            end = min(len(prefill.token_ids), start + room)
+            chunk.append(PrefillPiece(prefill, start, end))
+            room -= end - start
+            start = end
+            if not room:
+                yield chunk
+                chunk = []
+                room = max_tokens
+    if chunk:
+        yield chunk

@@ -1,0 +1,83 @@
+"""The engine's attention backend, and what a KV cache block holds for a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..kernels.attention.kv_cache import AttentionMetadata, KVCachePool, LayerCacheSpec
+from ..layers.attention import softmax_scale
+from ..layers.mla import AbsorbedWeight, can_absorb
+from ..layers.overrides import HFModule
+from ..log import log_once
+from ..models.inspection import decoder_layers
+from ..models.probe import trace_attention
+from ..platforms import ops
+
+
+@dataclass(frozen=True)
+class KVCacheSpec:
+    """Each layer's part of a block, and the weights of the MLA layers whose cache holds the latent.
+
+    `route_shape` is MoE layers and top-k, or zeros if routes cannot be recorded.
+    """
+
+    layers: dict[int, LayerCacheSpec]
+    absorbed: dict[int, AbsorbedWeight]
+    route_shape: tuple[int, int]
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers.values())
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, cache_dtype: torch.dtype | None) -> "KVCacheSpec":
+        """Find the spec by running one token. `cache_dtype` is by default that of the activations."""
+        trace = trace_attention(model)
+        modules = [getattr(layer, "self_attn", None) for layer in decoder_layers(model)]
+        mla = {module.layer_idx: module for module in modules if module is not None and "expand_kv" in vars(module)}
+        layers = {}
+        absorbed = {}
+        offset = 0
+        for index, (num_kv_heads, key_dim, value_dim, dtype) in trace.shapes.items():
+            if index in mla and can_absorb(mla[index]):
+                absorbed[index] = AbsorbedWeight.of(mla[index])
+                num_kv_heads = 1
+                key_dim = mla[index].qk_rope_head_dim
+                value_dim = mla[index].kv_lora_rank
+            elif index in mla:
+                log_once("The KV cache holds expanded keys and values, since `kv_b_proj` has more than plain LoRA.")
+            layers[index] = LayerCacheSpec(
+                offset, num_kv_heads, key_dim, value_dim, cache_dtype or dtype, index in absorbed
+            )
+            offset += layers[index].nbytes
+        return cls(layers, absorbed, trace.route_shape or (0, 0))
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    """Stores each layer's keys and values in the pool, and attends over it."""
+
+    spec: KVCacheSpec
+    pool: KVCachePool
+    metadata: AttentionMetadata
+
+    def __call__(self, module: HFModule, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        scale = softmax_scale(query, options)
+        absorbed = self.spec.absorbed.get(module.layer_idx)
+        if absorbed:
+            query = absorbed.project_query(module, query)
+        output = ops.paged_attention(query.device)(
+            query,
+            key.to(query.dtype),
+            value,
+            self.pool,
+            self.spec.layers[module.layer_idx],
+            self.metadata,
+            scale,
+            window=options.get("sliding_window"),
+            sinks=options.get("s_aux"),
+        )
+        return absorbed.project_output(module, output) if absorbed else output

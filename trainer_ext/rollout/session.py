@@ -1,0 +1,185 @@
+"""Open an engine on a model. Its CUDA graphs are kept from one rollout to the next, and its KV cache is not."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..cuda_graphs.guards import fingerprint
+from ..errors import InputError
+from ..kernels.attention.kv_cache import KVCachePool, block_id_dtype
+from ..kernels.operands import Lora
+from ..kernels.quant.quant_ref import E4M3
+from ..layers.experts import expert_group_of
+from ..layers.lm_head import LMHead
+from ..log import log_once
+from ..models.inspection import adapter_obstacle, base_model, logit_transform
+from ..models.probe import probe
+from ..platforms import ops
+from ..platforms.capabilities import require_fp8_hardware
+from ..platforms.device import detect
+from .block_manager import BlockManager
+from .decode_batch import DecodeBatch
+from .engine import Engine
+from .kv_allocator import KVCacheAllocator
+from .model_runner import MAX_NUM_SEQS, Bindings, ModelRunner
+from .paged_attention import KVCacheSpec
+from .rollout_model import LayerRunner, RolloutModel, rollout_mode
+from .sequence import SamplingParams
+
+KV_CACHE_DTYPES = {"auto": None, "fp8": E4M3}
+MAX_PREFILL_TOKENS = 8192  # More gain no speed, and take more memory.
+MIN_PREFILL_TOKENS = 256
+
+# A rollout changes the model's mode and its config, and only one CUDA graph can be captured at a time.
+rollout_lock = threading.RLock()
+
+
+@dataclass
+class _ModelState:
+    """What a model keeps between rollouts. `runner` is valid for as long as `guards` stay the same."""
+
+    lora_buffers: dict[int, Lora] = field(default_factory=dict)
+    guards: list[Any] = field(default_factory=list)
+    runner: ModelRunner | None = None
+
+
+_states: WeakKeyDictionary[PreTrainedModel, _ModelState] = WeakKeyDictionary()
+
+
+class KVCache:
+    """Blocks and their memory. Rollouts on the same weights can share one, and hit each other's tokens."""
+
+    def __init__(self, cache_finished: bool = True) -> None:
+        self.blocks = BlockManager(cache_finished)
+        self.pool: KVCachePool | None = None
+
+    def clear(self) -> None:
+        """Free the memory at once, even if a traceback still refers to the pool."""
+        if self.pool:
+            self.pool.chunks.clear()
+        self.blocks = BlockManager(self.blocks.cache_finished)
+        self.pool = None
+
+
+def engine_obstacle(model: nn.Module) -> str | None:
+    """Return why the engine cannot serve a transformers or PEFT model, or None."""
+    with rollout_lock:
+        return adapter_obstacle(model) or probe(base_model(model)).paging
+
+
+def release_cuda_graphs(model: nn.Module) -> None:
+    """Free a model's decode graphs and its copy of the adapters. The next rollout makes them again."""
+    _states.pop(base_model(model), None)
+
+
+@contextmanager
+def open_rollout_model(model: nn.Module) -> Iterator[RolloutModel]:
+    """Hold the model for a rollout. Other threads' rollouts wait their turn."""
+    base = base_model(model)
+    with rollout_lock, rollout_mode(base, _states.setdefault(base, _ModelState()).lora_buffers) as rollout_model:
+        yield rollout_model
+
+
+@contextmanager
+def open_engine(
+    model: nn.Module,
+    params: SamplingParams,
+    kv_cache_dtype: str = "auto",
+    record_routes: bool = False,
+    cache: KVCache | None = None,
+    prefill_runner: LayerRunner | None = None,
+) -> Iterator[Engine]:
+    """Give an engine for a model that has no `engine_obstacle`. Its weights must not change meanwhile.
+
+    Without `cache`, the KV cache is freed at the end, before an update needs the memory.
+    """
+    base = base_model(model)
+    if kv_cache_dtype == "fp8":
+        require_fp8_hardware(detect(base.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
+    keeps_cache = cache is not None
+    cache = cache or KVCache(cache_finished=False)
+    with open_rollout_model(model) as rollout_model:
+        head = LMHead.of(base.get_output_embeddings(), logit_transform(base))
+        fused_layers = rollout_model.fusable_layers()
+        runner = _runner_for(rollout_model, params, kv_cache_dtype, head, fused_layers)
+        try:
+            allocator = _attach(cache, runner)
+            bindings = Bindings(rollout_model, head, allocator.pool, fused_layers, prefill_runner)
+            engine = Engine(runner, bindings, cache.blocks, _prefill_tokens(base, allocator.headroom), record_routes)
+            yield engine
+            if engine.scheduler.was_short:
+                log_once("The rollout's KV cache does not fit in free memory, so some sequences wait for others.")
+            keeps_cache = keeps_cache and not engine.scheduler.running
+        except BaseException:
+            keeps_cache = False  # Some of its blocks may never have been filled.
+            raise
+        finally:
+            runner.batch.sequences = []
+            runner.batch.size = 0
+            if not keeps_cache:
+                cache.clear()
+
+
+def check_kv_cache_dtype(kv_cache_dtype: str, obstacle: str | None) -> None:
+    """Refuse an unknown type, and any but auto for a model that the engine cannot serve."""
+    if kv_cache_dtype not in KV_CACHE_DTYPES:
+        raise InputError(f"kv_cache_dtype must be auto or fp8, not {kv_cache_dtype!r}.")
+    if obstacle and kv_cache_dtype != "auto":
+        raise InputError(f"kv_cache_dtype={kv_cache_dtype} needs the paged KV cache, and {obstacle}. Use auto.")
+
+
+def _runner_for(
+    model: RolloutModel, params: SamplingParams, kv_cache_dtype: str, head: LMHead, fused_layers: list[nn.Module]
+) -> ModelRunner:
+    """Return the last rollout's runner if its graphs are still right on every rank, or else a new one."""
+    base = model.base
+    state = _states[base]
+    group = expert_group_of(base)
+    guards = [
+        params,
+        kv_cache_dtype,
+        head.transform,
+        len(fused_layers),
+        *fingerprint(model.modules, model.lora_weights),
+    ]
+    if group.any(guards != state.guards) or state.runner is None:
+        state.runner = None
+        use_graphs = ops.has_graphs(base.device)
+        if use_graphs and not group.capturable:
+            log_once("Decoding without CUDA graphs, which is slower: a graph can hold only NCCL's collectives.")
+            use_graphs = False
+        spec = KVCacheSpec.of(base, KV_CACHE_DTYPES[kv_cache_dtype])
+        penalized_vocab = 0 if params.repetition_penalty == 1 else len(head.module.weight)
+        batch = DecodeBatch(MAX_NUM_SEQS, spec.route_shape, penalized_vocab, block_id_dtype(base.device), base.device)
+        state.runner = ModelRunner(spec, params, batch, group, use_graphs)
+        state.guards = guards
+    return state.runner
+
+
+def _attach(cache: KVCache, runner: ModelRunner) -> KVCacheAllocator:
+    """Point the runner's graphs at the cache's pool, and let the pool grow."""
+    if cache.pool is None or cache.pool.block_bytes != runner.spec.block_bytes:
+        cache.clear()
+    pool = cache.pool = cache.pool or KVCachePool(runner.spec.block_bytes, runner.pool_address)
+    pool.address = runner.pool_address.fill_(pool.base)
+    allocator = KVCacheAllocator(pool)
+    cache.blocks.grow = allocator.grow
+    if not pool.chunks:  # Even a rank with no sequence needs the padding block.
+        cache.blocks.add_blocks(allocator.grow(urgent=True))
+    if not pool.chunks:
+        raise torch.OutOfMemoryError("No memory is free for the KV cache, whatever max_new_tokens is.")
+    return allocator
+
+
+def _prefill_tokens(model: PreTrainedModel, workspace_bytes: int) -> int:
+    """Return the tokens of a prefill chunk. A token takes about four hidden states for each of its experts."""
+    config = model.config.get_text_config()
+    token_bytes = 4 * (getattr(config, "num_experts_per_tok", None) or 8) * config.hidden_size * model.dtype.itemsize
+    return min(MAX_PREFILL_TOKENS, max(MIN_PREFILL_TOKENS, workspace_bytes // token_bytes))

@@ -1,0 +1,124 @@
+"""`use_vllm`: vLLM gets the adapter for each generation batch, once it has shown that it serves our policy."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
+from peft import PeftModel
+
+from ...export.vllm import write_for_vllm
+from ...layers.experts import experts_modules
+from ...models.inspection import has_dropout
+from ...parallel.fsdp import whole_adapter
+from ..sequence import SamplingParams, Sequence
+from .colocate import VLLMColocatedEngine
+from .policy_check import MAX_KL, PolicyCheck
+from .protocol import logprobs_mode
+from .server import VLLMServerClient
+
+
+class VLLMBackend:
+    """A `RolloutBackend`. The first process loads adapters into a server, and each has its own colocated engine."""
+
+    def __init__(
+        self,
+        vllm: VLLMServerClient | VLLMColocatedEngine,
+        model: PeftModel,
+        params: SamplingParams,
+        output_dir: str,
+        accelerator: Accelerator,
+    ) -> None:
+        self.vllm = vllm
+        self.model = model
+        self.params = params
+        self.output_dir = Path(output_dir).absolute()
+        self.accelerator = accelerator
+        # vLLM returns routes for dense layers too.
+        self.moe_layers = [int(re.findall(r"\d+", name)[0]) for name, _ in experts_modules(model)]
+        self.adapter_name: str | None = None
+        self.policy_check: PolicyCheck | None = None
+        self._policy_scope: ExitStack | None = None
+
+    @contextmanager
+    def same_policy(self) -> Iterator[None]:
+        """Within this, the adapter is sent at most once."""
+        if self._policy_scope:
+            yield
+            return
+        try:
+            with ExitStack() as self._policy_scope:
+                yield
+        finally:
+            self._policy_scope = None
+            self.adapter_name = None
+
+    @contextmanager
+    def generation_batch(self, sample_prompt: Callable[[], list[int]]) -> Iterator[None]:
+        if self.policy_check is None:
+            check = self._make_policy_check(tuple(sample_prompt()))
+            check.run()
+            self.policy_check = check
+        with self.same_policy():
+            assert self._policy_scope
+            self.adapter_name = self.adapter_name or self._policy_scope.enter_context(self._adapter_loaded())
+            yield
+
+    def complete(self, sequences: list[Sequence]) -> None:
+        assert self.adapter_name
+        self.vllm.complete(self.adapter_name, sequences, self.params, self.moe_layers)
+
+    def finish_turns(self) -> None:
+        """The processes take their turns independently."""
+
+    def check_mismatch(self, kl: float) -> None:
+        if kl < MAX_KL or self.policy_check is None:
+            return
+        if self.model.training and has_dropout(self.model):
+            # Dropout alone can explain it, so measure again without.
+            self.policy_check.require_same_policy()
+        else:
+            self.policy_check.require_kl(kl)
+
+    @contextmanager
+    def _adapter_loaded(self) -> Iterator[str]:
+        """Write the adapter under `output_dir`, have vLLM load it, and give its name there."""
+        is_colocated = isinstance(self.vllm, VLLMColocatedEngine)
+        sends = is_colocated or self.accelerator.is_main_process
+        name = ""
+        with ExitStack() as stack:
+            with whole_adapter(self.model, sends):
+                if sends:
+                    self.output_dir.mkdir(parents=True, exist_ok=True)
+                    folder = Path(stack.enter_context(TemporaryDirectory(prefix="for-vllm-", dir=self.output_dir)))
+                    self._write_adapter(folder)
+                    self.vllm.load(folder)
+                    name = folder.name
+            yield name if is_colocated else broadcast_object_list([name])[0]
+            self.accelerator.wait_for_everyone()
+            if sends:
+                self.vllm.unload(name)
+
+    def _write_adapter(self, folder: Path) -> None:
+        base = self.model.get_base_model()
+        write_for_vllm(base, self.model.peft_config["default"], base.name_or_path, folder)
+        for path in (folder, *folder.iterdir()):  # A server may run as another user.
+            path.chmod(self.output_dir.stat().st_mode & (0o777 if path.is_dir() else 0o666))
+
+    def _make_policy_check(self, prompt_ids: tuple[int, ...]) -> PolicyCheck:
+        params = replace(self.params, stop_token_ids=(), min_tokens=0)
+
+        def complete(sequences: list[Sequence]) -> list[Sequence]:
+            with self._adapter_loaded() as name:
+                if self.accelerator.is_main_process:
+                    self.vllm.complete(name, sequences, params, moe_layers=[])
+                return broadcast_object_list([sequences])[0]
+
+        advice = "It needs the same model and weight format"
+        if isinstance(self.vllm, VLLMServerClient):
+            advice += f", and --logprobs-mode {logprobs_mode(params)}"
+        return PolicyCheck(self.model, self.vllm.title, f"{advice}.", complete, prompt_ids, params.temperature)

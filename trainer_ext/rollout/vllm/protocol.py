@@ -1,0 +1,69 @@
+"""Translate sequences to vLLM's requests and back, for the server and the colocated engine alike."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...layers.forward_batch import UNFORCED
+from ..sequence import SamplingParams, Sequence
+
+
+def logprobs_mode(params: SamplingParams) -> str:
+    """Return the mode in which vLLM's log-probs are those of the full distribution at our temperature."""
+    return "raw_logprobs" if params.temperature == 1 else "processed_logprobs"
+
+
+def sampling_fields(sequence: Sequence, params: SamplingParams) -> dict[str, Any]:
+    """Return every sampling parameter under vLLM's name. It fills any that is left out from the model's config."""
+    return {
+        "max_tokens": sequence.max_tokens,
+        "min_tokens": min(params.min_tokens, sequence.max_tokens),
+        "seed": sequence.seed,
+        "temperature": 0 if params.greedy else params.temperature,
+        "top_k": params.top_k,
+        "top_p": params.top_p,
+        "min_p": params.min_p,
+        "repetition_penalty": params.repetition_penalty,
+        "frequency_penalty": 0,
+        "presence_penalty": 0,
+        "ignore_eos": True,
+        "stop_token_ids": list(params.stop_token_ids),
+        "logprobs": 0,
+        "logit_bias": dict.fromkeys(params.suppress_token_ids, -100) or None,
+    }
+
+
+def store_completion(
+    sequence: Sequence,
+    token_ids: Iterable[int],
+    logprobs: Iterable[float],
+    finish_reason: str,
+    routes: np.ndarray | None,
+    moe_layers: list[int],
+) -> None:
+    """Store vLLM's completion. Its `routes` are [tokens, layers, top_k], for the prompt and for dense layers too."""
+    if finish_reason not in ("stop", "length"):
+        raise ValueError(f"it ended with {finish_reason!r}")
+    sequence.output_ids = list(token_ids)
+    sequence.logprobs = list(logprobs)
+    sequence.finish_reason = "stop" if finish_reason == "stop" else "length"
+    # Routes that do not cover the sequence cannot be matched with its positions.
+    if not moe_layers or routes is None or len(routes) < len(sequence.prompt_ids) + len(sequence.output_ids) - 1:
+        return
+    new = _recorded_routes(torch.from_numpy(routes[sum(map(len, sequence.routes)) :, moe_layers].astype(np.int16)))
+    if (new != UNFORCED).any():
+        sequence.routes.append(new)
+
+
+def _recorded_routes(routes: Tensor) -> Tensor:
+    """Leave to the router the tokens that vLLM did not record.
+
+    It returns zeros for them, as with an MoE backend that has no capture. No router picks one expert twice.
+    """
+    ordered = routes.sort(-1).values
+    repeats = (ordered[..., 1:] == ordered[..., :-1]).flatten(1).any(1)
+    unrecorded = repeats | (routes == 0).flatten(1).all(1) | (routes < 0).flatten(1).any(1)
+    return routes.masked_fill(unrecorded[:, None, None], UNFORCED)

@@ -1,0 +1,60 @@
+"""Decide whether a run uses piecewise CUDA graphs, and hold them while it lasts."""
+
+import torch
+from torch import nn
+from transformers import TrainingArguments
+
+from ..cuda_graphs.piecewise import PiecewiseGraphRunner
+from ..layers.decoder_layer import decoder_layer_forward
+from ..layers.overrides import override_of
+from ..log import log_once
+from ..models.inspection import base_model, decoder_layers
+from ..models.specs import spec_of
+from ..platforms import ops
+from ..platforms.memory import free_memory
+
+MIN_FREE_FOR_GRAPHS = 8 * 2**30  # The graphs keep their work space, so they are used only with this much to spare.
+
+
+class LayerGraphs:
+    """The layer runners of the update and of prefill: None outside `train()`, and where graphs do not apply."""
+
+    def __init__(self) -> None:
+        self.update: PiecewiseGraphRunner | None = None
+        self.prefill: PiecewiseGraphRunner | None = None
+
+    def start(
+        self, args: TrainingArguments, model: nn.Module, optimizer: torch.optim.Optimizer | None, is_sharded: bool
+    ) -> None:
+        """Make the runners, if the device has graphs and room for them. A resumed run decides the same way."""
+        self.stop()
+        if not (getattr(args, "layer_graphs", True) and ops.has_graphs(args.device)):
+            return
+        base = base_model(model)
+        is_patched = any(override_of(layer) is decoder_layer_forward for layer in decoder_layers(base))
+        if not (is_patched and spec_of(base.config).piecewise_graphs):
+            return  # `patch_model` has said so.
+        if is_sharded:
+            log_once("A sharded model's layers do not run from CUDA graphs, so small batches wait for the host.")
+            return
+        room = free_memory(args.device) - _optimizer_bytes_to_come(model, optimizer)
+        if room < MIN_FREE_FOR_GRAPHS:
+            log_once(
+                "Layers do not run from CUDA graphs, so small batches wait for the host: that takes"
+                f" {MIN_FREE_FOR_GRAPHS // 2**30} GiB, and {max(0, room) / 2**30:.1f} is left beside the weights and"
+                " optimizer."
+            )
+            return
+        self.update = PiecewiseGraphRunner(training=True)
+        self.prefill = PiecewiseGraphRunner(training=False)
+
+    def stop(self) -> None:
+        self.update = None
+        self.prefill = None
+
+
+def _optimizer_bytes_to_come(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> int:
+    """Return the size of the gradients and of Adam's two moments, less what a resumed optimizer already holds."""
+    states = [value for state in (optimizer.state.values() if optimizer else ()) for value in state.values()]
+    present = sum(value.nbytes for value in states if torch.is_tensor(value) and not value.is_cpu)
+    return 3 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad) - present

@@ -1,0 +1,57 @@
+"""Bring the completions of a prompt into one micro-batch, so that the update runs the prompt once."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..log import log_once
+
+Batch = dict[str, Any]
+ROUTES = "rollout_routes"
+PER_TOKEN_KEYS = {
+    "completion_ids",
+    "completion_mask",
+    "old_per_token_logps",
+    "sampling_per_token_logps",
+    "ref_per_token_logps",
+    "tool_mask",
+}
+PER_ROW_KEYS = {"prompt_ids", "prompt_mask", "advantages", ROUTES}
+PER_BATCH_KEYS = {"num_items_in_batch"}
+
+
+def regroup_by_prompt(batches: list[Batch], first: int, accumulation_steps: int, num_iterations: int) -> list[Batch]:
+    """Sort rows by prompt, across the micro-batches that belong to the same optimizer steps.
+
+    `batches` are one generation batch. The first of them is micro-batch number `first` of its optimizer step.
+    """
+    if unknown := batches[0].keys() - PER_TOKEN_KEYS - PER_ROW_KEYS - PER_BATCH_KEYS:
+        log_once(f"Rows are not regrouped by prompt, so prompts may run more than once: batches hold `{min(unknown)}`.")
+        return batches
+
+    def optimizer_steps(index: int) -> list[int]:
+        return [(first + turn * len(batches) + index) // accumulation_steps for turn in range(num_iterations)]
+
+    regrouped = []
+    for _, indices in groupby(range(len(batches)), optimizer_steps):
+        regrouped += _sort_by_prompt([batches[index] for index in indices])
+    return regrouped
+
+
+def _sort_by_prompt(batches: list[Batch]) -> list[Batch]:
+    prompts = torch.cat([batch["prompt_ids"] for batch in batches]).cpu()
+    _, prompt_numbers = prompts.unique(dim=0, return_inverse=True)
+    orders = prompt_numbers.argsort(stable=True).chunk(len(batches))
+    width = max(batch["completion_ids"].shape[1] for batch in batches)
+    results = [dict(batch) for batch in batches]
+    for key in batches[0].keys() - PER_BATCH_KEYS:
+        pieces = [batch[key] for batch in batches]
+        if key in PER_TOKEN_KEYS:
+            pieces = [pad(piece, (0, width - piece.shape[1])) for piece in pieces]
+        rows = torch.cat(pieces) if isinstance(pieces[0], Tensor) else [row for piece in pieces for row in piece]
+        for result, order in zip(results, orders, strict=True):
+            result[key] = rows[order] if isinstance(rows, Tensor) else [rows[index] for index in order]
+    return results

@@ -1,0 +1,28 @@
+"""What a run ran on, kept in its output folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ..layers.quantized_tensor import format_of
+from ..platforms.capabilities import choose_backend
+from ..platforms.device import detect
+from ..platforms.env import safe_defaults
+from ..platforms.versions import versions
+from .redacted_arguments import redacted_arguments
+
+
+def write_record(args: Any, model: Any) -> None:
+    device, format = detect(args.device), format_of(model)
+    record = {
+        "versions": versions(),
+        "device": {"platform": device.platform, "name": device.name, "capability": device.capability_text},
+        "processes": args.world_size,
+        "model": model.config.name_or_path,
+        "weight_format": format,
+        "backend": vars(choose_backend(device, format)),
+        "env": {name: value for name, (value, _) in safe_defaults(device, format).items()},
+        "arguments": redacted_arguments(args).to_dict(),
+    }
+    Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    Path(args.output_dir, "run.json").write_text(json.dumps(record, indent=1, default=str), encoding="utf-8")

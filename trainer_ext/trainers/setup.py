@@ -1,0 +1,135 @@
+"""Load a trainer's model, and run TRL's constructor on it."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, set_seed
+
+from ..errors import InputError
+from ..loading.model import load_with_saved_adapter, prepare_adapter
+from ..loading.model_card import describe_base_in_card
+from ..loading.origin import current_record, origin_of, unwrap_adapter
+from ..loading.precision import upcast_model, upcast_trained_weights
+from ..loading.processor import load_processing_class
+from ..loading.request import LoadRequest, resolve_request
+from ..log import log_once
+from ..models.patch import patch_model
+from ..parallel.expert_parallel import ExpertParallel
+from ..parallel.fsdp import FSDP2
+from ..parallel.strategy import ParallelStrategy
+from .added_tokens import add_template_tokens
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+else:
+    Trainer = object
+
+
+class _NotAlreadyInstantiated(logging.Filter):
+    """Drops TRL's warning that it ignores `model_init_kwargs` for a loaded model. We used them to load it."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return "already instantiated" not in record.getMessage()
+
+
+class ModelSetup(Trainer):
+    def _load_and_init(self, init: Callable[..., None], given: dict[str, Any], **tokenizer_options: Any) -> None:
+        """Load the model our way, let TRL add a new adapter, and put the result on our ops.
+
+        `given` are the arguments of `init`, TRL's constructor, by name.
+        """
+        args = given["args"]
+        request = model_request(given)
+        by_name = isinstance(request.base, str)
+        # To these checks, a saved adapter is as good as a new one.
+        checked = {**given, "peft_config": request.adapter.config} if request.adapter else given
+        self.parallel = FSDP2.if_requested(checked) or ExpertParallel.if_requested(checked) or ParallelStrategy(args)
+        set_seed(args.seed)
+        model, config, dropout = load_with_saved_adapter(
+            request, given["peft_config"], args.device, self.parallel.expert_group, self.parallel.defers_layers
+        )
+        if given["processing_class"] is None:
+            given["processing_class"] = _processing_class(model, request, given, tokenizer_options)
+        if isinstance(config, LoraConfig) and getattr(args, "chat_template_path", None):
+            tokenizer = getattr(given["processing_class"], "tokenizer", given["processing_class"])
+            add_template_tokens(model, tokenizer, config, args.chat_template_path)
+
+        trl_logger = logging.getLogger(init.__module__)
+        quiet = _NotAlreadyInstantiated()
+        if by_name:
+            trl_logger.addFilter(quiet)
+        try:
+            init(self, **{**given, "model": model, "peft_config": config})
+        finally:
+            trl_logger.removeFilter(quiet)
+
+        patch_model(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
+        if isinstance(self.model, PeftModel):
+            prepare_adapter(self.model)
+            _copy_reference_adapter(self.model)
+        else:
+            _prepare_full_fine_tune(self.model, getattr(self, "ref_model", None), request)
+        self.parallel.prepare(self, by_name)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            describe_base_in_card(Path(self.args.output_dir), current_record(self.model))
+
+
+def model_request(given: dict[str, Any]) -> LoadRequest:
+    """Return what a trainer's arguments ask to load."""
+    args = given["args"]
+    init_kwargs = {key: value for key, value in (args.model_init_kwargs or {}).items() if value is not None}
+    adapter = init_kwargs.pop("adapter", None)
+    options = {}
+    if not isinstance(given["model"], nn.Module):
+        options = {"trust_remote_code": args.trust_remote_code, "device_map": {"": args.device}, **init_kwargs}
+    elif adapter is not None:
+        raise InputError("`model_init_kwargs` cannot add an adapter to a loaded model. Use `load_model(adapter=...)`.")
+    if given["quantization_config"] is not None:
+        options["quantization_config"] = given["quantization_config"]
+    weight_format = getattr(args, "weight_format", "auto")
+    return resolve_request(given["model"], adapter, weight_format, getattr(args, "fp8_activations", None), options)
+
+
+def _processing_class(
+    model: PreTrainedModel | PeftModel, request: LoadRequest, given: dict[str, Any], extra: dict[str, Any]
+) -> PreTrainedTokenizerBase | ProcessorMixin | None:
+    """Load the tokenizer that the saved adapter was trained with, or else that of the base, at the base's revision."""
+    origin = origin_of(model)
+    assert origin is not None
+    options = {"trust_remote_code": given["args"].trust_remote_code, **request.options}
+    if origin.tokenizer:
+        options = {"trust_remote_code": options["trust_remote_code"]}
+        return load_processing_class(origin.tokenizer, unwrap_adapter(model), given, options, **extra)
+    if origin.record.name is None:
+        raise InputError("The model came from no checkpoint, so it has no tokenizer. Pass `processing_class`.")
+    location = {"revision": origin.record.revision, "subfolder": origin.record.subfolder}
+    options |= {key: value for key, value in location.items() if value}
+    name = origin.record.path or origin.record.name
+    return load_processing_class(name, unwrap_adapter(model), given, options, **extra)
+
+
+def _prepare_full_fine_tune(model: PreTrainedModel, ref_model: nn.Module | None, request: LoadRequest) -> None:
+    """Upcast what is trained, and give GRPO's reference the same precision, so that the KL starts at zero."""
+    asked = request.options.get("dtype") or request.options.get("torch_dtype") or "auto"
+    if asked == "auto":
+        upcast_trained_weights(model)
+    elif model.dtype.itemsize == 2:
+        log_once(f"With dtype={asked} and no LoRA, small updates are rounded away. Leave it out to train in fp32.")
+    if ref_model is not None and model.dtype == torch.float32:
+        upcast_model(ref_model)
+
+
+def _copy_reference_adapter(model: PeftModel) -> None:
+    """Copy `modules_to_save` into the "ref" adapter again: TRL's copy went through the base's 16 bits."""
+    weights = dict(model.named_parameters())
+    for name, weight in weights.items():
+        if ".modules_to_save.ref." in name:
+            weight.data.copy_(weights[name.replace(".modules_to_save.ref.", ".modules_to_save.default.")])

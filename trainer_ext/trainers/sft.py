@@ -1,0 +1,87 @@
+"""TRL's SFT trainer, on our kernels."""
+
+import copy
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
+from trl.data_utils import get_dataset_column_names
+
+from ..configs import SFTConfig
+from ..data.chat_template import ChatTemplate
+from ..data.columns import Columns, sft_forms
+from ..data.convert import convert_for_trainer, has_transform
+from ..data.sft_data import RowTokenizer, fit_lengths, tokenize_dataset
+from ..errors import InputError
+from ..models.inspection import context_length
+from ..scoring.forward import ScoringOptions
+from ..scoring.fused_lm_head import add_fused_lm_head
+from .checks import SFT_CHOICES, check_arguments, check_columns
+from .hf_hooks import TrainerBase, bound, default_output_dir
+
+
+class SFTTrainer(TrainerBase, trl.SFTTrainer):
+    """Takes the arguments of `trl.SFTTrainer`, with the same meaning."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = bound(trl.SFTTrainer.__init__, args, kwargs)
+        config = given["args"] or SFTConfig(default_output_dir(given["model"], "SFT"))
+        if isinstance(config, TrainingArguments) and not isinstance(config, trl.SFTConfig):
+            config = SFTConfig(**{**config.to_dict(), "hub_token": config.hub_token})
+        given["args"] = config
+        check_arguments(config, SFT_CHOICES)
+        if given["train_dataset"] is None:
+            raise InputError("SFT needs a `train_dataset`.")
+        reads_rows = not (given["formatting_func"] or (config.dataset_kwargs or {}).get("skip_prepare_dataset"))
+        for key, name in (("train_dataset", "training"), ("eval_dataset", "evaluation")):
+            check_columns(given[key], name)
+            if reads_rows:
+                given[key] = _converted(given[key], config, name)
+
+        @wraps(trl.SFTTrainer.__init__)
+        def init(trainer: SFTTrainer, **arguments: Any) -> None:
+            # TRL prepares the data before it sets `self.model`.
+            self._context_length = context_length(arguments["model"])
+            trl.SFTTrainer.__init__(trainer, **arguments)
+
+        self._load_and_init(init, given)
+        add_fused_lm_head(self.model, self._scoring_options)
+
+    def _scoring_options(self) -> ScoringOptions:
+        # Nothing has to match a rollout here, so an fp32 head multiplies in autocast's type, as in TRL.
+        device = self.args.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return ScoringOptions(head_dtype=dtype, layer_runner=self.layer_graphs.update)
+
+    def _prepare_dataset(
+        self,
+        dataset: Dataset | IterableDataset,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin,
+        args: trl.SFTConfig,
+        packing: bool,
+        formatting_func: Callable[[dict[str, Any]], str] | None,
+        dataset_name: str,
+    ) -> Dataset | IterableDataset:
+        """Tokenize whole rows, check their lengths, and then let TRL cut, pack and shuffle them."""
+        if not (formatting_func or has_transform(dataset) or "input_ids" in get_dataset_column_names(dataset)):
+            template = ChatTemplate(processing_class, self.chat_template)
+            masks = (self.completion_only_loss, args.assistant_only_loss)
+            tokenize = RowTokenizer(template, dataset_name, args.dataset_text_field, *masks)
+            dataset = tokenize_dataset(_converted(dataset, args, dataset_name), tokenize, args.dataset_num_proc)
+        else:
+            whole = copy.copy(args)
+            whole.max_length = None
+            whole.shuffle_dataset = False
+            dataset = super()._prepare_dataset(dataset, processing_class, whole, False, formatting_func, dataset_name)
+        dataset, args, packing = fit_lengths(dataset, dataset_name, args, packing, self._context_length)
+        return super()._prepare_dataset(dataset, processing_class, args, packing, None, dataset_name)
+
+
+def _converted(dataset: Any, args: trl.SFTConfig, name: str) -> Any:
+    text_field = args.dataset_text_field or "text"
+    columns = Columns({}, sft_forms(text_field), text_field=text_field, allow_blank=True)
+    return convert_for_trainer(dataset, columns, f"The {name} data set", args.dataset_num_proc)
