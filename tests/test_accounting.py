@@ -9,10 +9,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support.published import PUBLISHED, modelopt_nvfp4, without_quantization, write_published, write_shards
-from tiny import DEVICE, saved, tiny, token_lists
+from support.tiny import DEVICE, saved, tiny, token_lists
 
 from trainer_ext import load_model
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.errors import InputError
 from trainer_ext.loading import model_files
 from trainer_ext.loading.source import read_source

@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 from support.parity import check_logits_and_gradients
-from tiny import DEVICE, adapter_weights, lora, pair, saved, stock_greedy, tiny, token_lists
+from support.tiny import DEVICE, adapter_weights, lora, pair, saved, stock_greedy, tiny, token_lists
 
 from trainer_ext import generate, load_model
 from trainer_ext.loading.patterns import Patterns

@@ -8,7 +8,7 @@ import torch
 import transformers
 from peft import LoraConfig
 from support.published import PUBLISHED, without_quantization, write_published
-from tiny import DEVICE, exchanges, logged, lora, saved, settings, tiny, token_lists, tokenizer
+from support.tiny import DEVICE, exchanges, logged, lora, saved, settings, tiny, token_lists, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer, load_model
 from trainer_ext.errors import InputError

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM, LoraConfig
 from support.exports import COMMITS, REPOSITORY, distance, offline_hub, run_export, stock_model
-from tiny import adapter_weights, even_share, exchanges, logged, lora, prompts, saved, settings, tiny, tokenizer
+from support.tiny import adapter_weights, even_share, exchanges, logged, lora, prompts, saved, settings, tiny, tokenizer
 from transformers import AutoModelForCausalLM
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model

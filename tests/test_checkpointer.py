@@ -25,7 +25,7 @@ from support.runs import (
     sft,
     trained_weights,
 )
-from tiny import exchanges, logged, lora, prompts, saved
+from support.tiny import exchanges, logged, lora, prompts, saved
 from transformers import TrainerCallback, TrainerState
 
 from trainer_ext.errors import InputError

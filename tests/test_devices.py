@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.tiny import lora, saved, tiny
 from test_quantized import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
-from tiny import lora, saved, tiny
 from workload import qwen3_30b_config
 
 from trainer_ext import apply_safe_defaults, load_model
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.loading import base as loading
 from trainer_ext.platforms import env as defaults
 from trainer_ext.platforms.capabilities import FORMATS, capability, choose_backend, require_fp8_hardware
@@ -178,9 +178,9 @@ for api in (torch.cuda, torch.xpu):
                  "mem_get_info", "memory_allocated", "max_memory_allocated", "synchronize", "set_device"):
         setattr(api, name, lambda *args, **kwargs: refuse())
 
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 assert main(["doctor"]) == 0
-from tiny import *
+from support.tiny import *
 from trainer_ext import GRPOConfig, GRPOTrainer, apply_safe_defaults, generate
 assert apply_safe_defaults() == {}
 model = load_model(saved(sys.argv[2]), lora(), weight_format="fp8")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.rollouts import count_tokens, limit_blocks, runner_of
-from tiny import lora, pair, stock_greedy, tiny, token_lists
+from support.tiny import lora, pair, stock_greedy, tiny, token_lists
 
 from trainer_ext import generate, load_model
 from trainer_ext.platforms import ops

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from tiny import DEVICE, forward_logprobs, lora, pair, saved, stock_greedy, tiny, token_lists, tokenizer, words
+from support.tiny import DEVICE, forward_logprobs, lora, pair, saved, stock_greedy, tiny, token_lists, tokenizer, words
 
 from trainer_ext import load_model
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.evaluation.gate import GATES, gate_files, read_gate
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the eval extra")

@@ -6,15 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import divided_jobs
 import pytest
 import torch
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from safetensors.torch import load_file
+from support import expert_parallel_jobs
+from support.tiny import DEVICE, exchanges, lora, saved, settings, tiny, tokenizer
 from test_eval import stock  # noqa: F401
 from test_quantized import BLOCK_FP8, block_fp8, mxfp4, write
-from tiny import DEVICE, exchanges, lora, saved, settings, tiny, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.recipe.settings import SHIPPED
@@ -24,7 +24,7 @@ EQUAL = ["sft", "fp8", "nvfp4", "stacked", "mxfp4", "object", "grpo", "accumulat
 
 def launch(ranks, size, *jobs):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command += ["--nproc-per-node", str(ranks), divided_jobs.__file__, str(size), *jobs]
+    command += ["--nproc-per-node", str(ranks), expert_parallel_jobs.__file__, str(size), *jobs]
     subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=400, check=True)
 
 
@@ -50,7 +50,7 @@ def test_divided_experts_train_save_resume_and_evaluate_as_one_process_does(stoc
 
     launch(2, 2, *EQUAL, "grpo_resumed", "tools", "refusals", "eval")
     launch(4, 2, "resumed", "grpo")
-    divided_jobs.run(*EQUAL, "resumed", "eval")
+    expert_parallel_jobs.run(*EQUAL, "resumed", "eval")
 
     for job in EQUAL:
         assert_as_one_process(job, 2)

@@ -16,7 +16,7 @@ from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
 from support.exports import distance, run_export, serve_arguments, stock_model
 from support.published import PUBLISHED, write_published
-from tiny import DEVICE, FAMILIES, lora, pair, saved, tiny, token_lists
+from support.tiny import DEVICE, FAMILIES, lora, pair, saved, tiny, token_lists
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -26,7 +26,7 @@ from transformers import (
 )
 
 from trainer_ext import load_model
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.export.rounding import round_stochastically, seeded_generator
 
 IDS = torch.tensor(token_lists(12, 12), device=DEVICE)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel
 from support.parity import check_logits_and_gradients
-from tiny import (
+from support.tiny import (
     FAMILIES,
     adapter_weights,
     even_share,

@@ -6,14 +6,14 @@ import subprocess
 import sys
 
 import pytest
-import sharded_jobs
 from peft import IA3Config, PeftModel
+from support import fsdp_jobs
+from support.tiny import DEVICE, adapter_weights, exchanges, lora, saved, settings, tiny, tokenizer
 from test_expert_parallel import assert_as_one_process, facts
 from test_quantized import BLOCK_FP8, block_fp8, mxfp4, write
-from tiny import DEVICE, adapter_weights, exchanges, lora, saved, settings, tiny, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.recipe.settings import SHIPPED
 
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
@@ -29,7 +29,7 @@ def launch(*jobs):
     command += ["--num_processes", "2", "--mixed_precision", "no", "--main_process_port", str(port)]
     command += ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", "--fsdp_cpu_ram_efficient_loading", "true"]
     subprocess.run(
-        [*command, sharded_jobs.__file__, *jobs], env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=400, check=True
+        [*command, fsdp_jobs.__file__, *jobs], env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=400, check=True
     )
 
 
@@ -40,9 +40,9 @@ def test_a_sharded_model_trains_saves_and_resumes_as_one_process_does(tmp_path, 
     write(tmp_path / "fp8", tiny(), block_fp8, BLOCK_FP8)
     write(tmp_path / "mxfp4", tiny("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj"))
 
-    sharded_jobs.run("sft")
+    fsdp_jobs.run("sft")
     launch("sft", *EQUAL, "bf16", "resumed", "grpo_resumed", "tools", "disjoint", "refusals")
-    sharded_jobs.run(*EQUAL, "bf16", "resumed")
+    fsdp_jobs.run(*EQUAL, "bf16", "resumed")
 
     for job in ("sft", *EQUAL):
         assert_as_one_process(job, 2)
@@ -63,7 +63,7 @@ def test_a_sharded_model_trains_saves_and_resumes_as_one_process_does(tmp_path, 
     assert facts("grpo", 2)["gathers"] == 6
     assert max(facts("tools", 2)["mismatch/max_logprob_gap"]) < 1e-3
     # An expert that is idle in one process gets the other's gradient, whichever holds its rows. Stock PEFT opens it.
-    before = adapter_weights(sharded_jobs.disjoint("unused").model)
+    before = adapter_weights(fsdp_jobs.disjoint("unused").model)
     after = adapter_weights(PeftModel.from_pretrained(tiny(), "disjoint_2"))
     assert all((after[name] != before[name]).view(4, -1).any(1).all() for name in before if "experts.lora_A" in name)
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.rollouts import count_tokens, limit_blocks, runner_of
-from tiny import DEVICE, VOCABULARY, forward_logprobs, lora, pair, stock_greedy, tiny, token_lists
+from support.tiny import DEVICE, VOCABULARY, forward_logprobs, lora, pair, stock_greedy, tiny, token_lists
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from trainer_ext import generate, load_model

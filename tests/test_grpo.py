@@ -7,7 +7,7 @@ import pytest
 import torch
 import trl
 from peft import get_peft_model
-from tiny import (
+from support.tiny import (
     DEVICE,
     adapter_weights,
     even_share,

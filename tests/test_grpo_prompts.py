@@ -3,7 +3,7 @@
 import pytest
 from datasets import Dataset
 from support.data_files import calling, tokenizer_for, user
-from tiny import even_share, settings, tiny
+from support.tiny import even_share, settings, tiny
 
 from trainer_ext import GRPOConfig, GRPOTrainer
 from trainer_ext.errors import InputError

@@ -5,7 +5,18 @@ import json
 import pytest
 import torch
 import trl
-from tiny import adapter_weights, even_share, logged, lora, pair, prompts, settings, tiny, token_lists, tokenizer
+from support.tiny import (
+    adapter_weights,
+    even_share,
+    logged,
+    lora,
+    pair,
+    prompts,
+    settings,
+    tiny,
+    token_lists,
+    tokenizer,
+)
 
 import trainer_ext
 from trainer_ext import GRPOConfig, GRPOTrainer, generate, load_model

@@ -12,7 +12,7 @@ import trl
 from huggingface_hub import HfApi
 from huggingface_hub.utils import filter_repo_objects
 from support.runs import EVERY_STEP, assert_same_weights, finished, grpo, one_layer, sft
-from tiny import exchanges, lora, saved, settings
+from support.tiny import exchanges, lora, saved, settings
 from transformers import TrainerCallback
 from transformers.integrations import WandbCallback
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import trl
-from tiny import adapter_weights, even_share, pair, prompts, settings, tiny, token_lists, tokenizer
+from support.tiny import adapter_weights, even_share, pair, prompts, settings, tiny, token_lists, tokenizer
 
 from trainer_ext import GRPOConfig, GRPOTrainer
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny import DEVICE, lora, tiny, token_lists
+from support.tiny import DEVICE, lora, tiny, token_lists
 
 from trainer_ext import generate, load_model
 from trainer_ext.kernels.attention.kv_cache import KVCachePool

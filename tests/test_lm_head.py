@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import DEVICE, even_share, logged, lora, prompts, settings, tiny, tokenizer
+from support.tiny import DEVICE, even_share, logged, lora, prompts, settings, tiny, tokenizer
 
 from trainer_ext import GRPOConfig, GRPOTrainer
 from trainer_ext.kernels import logprobs_ref

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 from support.runs import EVERY_STEP, checkpoints, fail, grpo, one_layer, sft
-from tiny import saved
+from support.tiny import saved
 
 from trainer_ext.errors import InputError
 

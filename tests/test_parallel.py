@@ -14,7 +14,7 @@ TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127
 
 def test_two_ranks_train_as_one_process_does_and_resume_after_a_kill(tmp_path):
     def run(launcher, *jobs):
-        command = [sys.executable, *launcher, Path(__file__).with_name("two_ranks.py"), tmp_path, *jobs]
+        command = [sys.executable, *launcher, Path(__file__).with_name("data_parallel_jobs.py"), tmp_path, *jobs]
         env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         return subprocess.run(command, env=env, timeout=300).returncode
 

@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import saved
+from support.tiny import saved
 
 pytestmark = pytest.mark.gpu
 SECONDS = int(os.environ.get("ONE_GPU_SECONDS", 240))  # Then each process prints where it stands, and exits.
 ALONE = ("alone", "none", 1)
 LAUNCHES = [(mode, *pair) for mode in ("data", "expert", "fsdp") for pair in (("nccl", 1), ("gloo", 2))]
-SCRIPT = Path(__file__).with_name("one_card_jobs.py")
+SCRIPT = Path(__file__).with_name("one_gpu_jobs.py")
 
 
 class Launch:

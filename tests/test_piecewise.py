@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from kernel_cases import CHIP, error
-from tiny import (
+from support.kernel_cases import DEVICE_INFO, relative_error
+from support.tiny import (
     DEVICE,
     adapter_weights,
     even_share,
@@ -41,7 +41,7 @@ def played(monkeypatch):
         monkeypatch.setattr(piecewise, "Recorder", Tape)
         monkeypatch.setattr(ops, "uses_triton", lambda _: True)
         monkeypatch.setattr(ops, "has_graphs", lambda _: True)
-        monkeypatch.setattr(ops, "_chip", lambda _: CHIP)
+        monkeypatch.setattr(ops, "_chip", lambda _: DEVICE_INFO)
         monkeypatch.setattr(ops, "_tiles", ops._tiles.__wrapped__)
     monkeypatch.setattr(piecewise, "SIZES", (8, 16))
     counts, play = [], segments.Pieces.through_attention
@@ -214,7 +214,7 @@ def test_real_widths_equal_the_eager_layers_and_share_their_memory(format, playe
         with torch.autocast("cuda", torch.bfloat16), recorded.playing(base_model(model)):
             loss = loss_of(model, rows, length)
         got, wanted = gradients(model, loss), gradients(model, loss_of(model, rows, length))
-        assert max(map(error, [got[0], *got[1]], [wanted[0], *wanted[1]])) < 3e-2
+        assert max(map(relative_error, [got[0], *got[1]], [wanted[0], *wanted[1]])) < 3e-2
     assert len(played) == 36
     held, free = recorded.recorder.held, device.free_memory(DEVICE)
     assert 0 < held <= capture.held_by_graphs(DEVICE) and held < 2**27 and free > 0

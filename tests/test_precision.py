@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import get_peft_model
 from support.exports import distance, logits
-from tiny import (
+from support.tiny import (
     DEVICE,
     even_share,
     exchanges,

@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 import transformers
-from tiny import DEVICE, even_share, forward_logprobs, logged, lora, prompts, settings, tiny, token_lists, tokenizer
+from support.tiny import (
+    DEVICE,
+    even_share,
+    forward_logprobs,
+    logged,
+    lora,
+    prompts,
+    settings,
+    tiny,
+    token_lists,
+    tokenizer,
+)
 
 from trainer_ext import GRPOConfig, GRPOTrainer, generate, load_model
 from trainer_ext.models.probe import probe

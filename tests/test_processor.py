@@ -7,7 +7,7 @@ import transformers
 from datasets import Dataset
 from peft import LoraConfig
 from support.published import write_published
-from tiny import TEMPLATE, exchanges, logged, saved, settings
+from support.tiny import TEMPLATE, exchanges, logged, saved, settings
 
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.errors import InputError

@@ -9,10 +9,10 @@ import transformers
 from peft import LoraConfig
 from support.parity import check_logits_and_gradients, with_adapter_of
 from support.published import PUBLISHED, block_fp8, without_quantization, write_published
-from tiny import DEVICE, adapter_weights, even_share, exchanges, logged, prompts, settings, token_lists
+from support.tiny import DEVICE, adapter_weights, even_share, exchanges, logged, prompts, settings, token_lists
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.cli.memory_estimate import cache_bytes, estimate_memory, weight_formats
 from trainer_ext.layers.quantized_tensor import QuantizedTensor, format_of
 from trainer_ext.loading.source import read_source
@@ -58,7 +58,7 @@ def test_it_equals_stock_on_the_dequantized_weights(name, tmp_path):
 def test_doctor_counts_the_weights_that_a_load_holds(name, tmp_path):
     write_published(CHECKPOINTS[name], tmp_path)
     source = read_source(str(tmp_path))
-    skeleton = source.skeleton()
+    skeleton = source.meta_model()
     formats = weight_formats(source, skeleton, source.format("auto"))
     model = load_model(tmp_path, use_kernels=False)
     assert model.dtype == torch.bfloat16 and format_of(model) == source.format("auto")

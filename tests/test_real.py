@@ -11,11 +11,11 @@ from datasets import Dataset
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, PeftModel
 from support.kernel_cases import MoECase, random_projection
-from tiny import DEVICE, adapter_weights, chat_tokenizer, tiny
+from support.tiny import DEVICE, adapter_weights, chat_tokenizer, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer, load_model
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.kernels.operands import Activation, Weight
 from trainer_ext.kernels.quant.quant_ref import quantize
 

@@ -13,9 +13,9 @@ import yaml
 from peft import PeftModel
 from safetensors.torch import load_file
 from support.data_files import own_cache  # noqa: F401
-from tiny import chat_tokenizer, exchanges, lora, saved, tiny
+from support.tiny import chat_tokenizer, exchanges, lora, saved, tiny
 
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.errors import InputError
 from trainer_ext.recipe import rewards
 from trainer_ext.recipe.recipe import Recipe

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.runs import assert_same_weights, checkpoints, finished, grpo
-from tiny import even_share, prompts
+from support.tiny import even_share, prompts
 
 from trainer_ext.errors import RewardError
 from trainer_ext.trainers.rewards import RewardGuard

@@ -13,11 +13,11 @@ from datasets import Dataset
 from peft import LoraConfig
 from support.exports import REPOSITORY, distance, logits, offline_hub, run_export, serve_arguments, stock_model
 from support.published import PUBLISHED, write_published
-from tiny import FAMILIES, saved, settings, tiny, token_lists, tokenizer, words
+from support.tiny import FAMILIES, saved, settings, tiny, token_lists, tokenizer, words
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from trainer_ext import SFTConfig, SFTTrainer, load_model
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 
 TOLERANCE = 1e-4
 END = 94

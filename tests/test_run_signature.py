@@ -7,7 +7,7 @@ import pytest
 import torch
 from datasets import Dataset
 from support.runs import EVERY_STEP, assert_same_weights, finished, grpo, one_layer, sft
-from tiny import exchanges, lora, prompts, saved
+from support.tiny import exchanges, lora, prompts, saved
 
 from trainer_ext.errors import InputError
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.rollouts import count_tokens
-from tiny import DEVICE, lora, pair, tiny, token_lists
+from support.tiny import DEVICE, lora, pair, tiny, token_lists
 from trl.trainer import utils as trl_utils
 
 from trainer_ext.scoring.forward import ScoringOptions, score_completions

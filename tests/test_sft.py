@@ -6,7 +6,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from tiny import adapter_weights, exchanges, logged, lora, saved, settings, tiny, tokenizer
+from support.tiny import adapter_weights, exchanges, logged, lora, saved, settings, tiny, tokenizer
 
 import trainer_ext
 from trainer_ext import SFTConfig, SFTTrainer

@@ -6,7 +6,7 @@ import pytest
 import trl
 from datasets import Dataset
 from support.data_files import assistant, calling, jsonl, own_cache, tokenizer_for, user, write  # noqa: F401
-from tiny import settings, tiny, token_lists, tokenizer, words
+from support.tiny import settings, tiny, token_lists, tokenizer, words
 from transformers import ProcessorMixin
 
 from trainer_ext import SFTConfig, SFTTrainer

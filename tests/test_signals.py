@@ -10,10 +10,10 @@ from contextlib import suppress
 import pytest
 import torch
 from support.runs import At, checkpoints, default_signals, grpo, one_layer, send, sft  # noqa: F401
-from tiny import DEVICE, even_share, exchanges, saved
+from support.tiny import DEVICE, even_share, exchanges, saved
 
 from trainer_ext import SFTTrainer
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.trainers.checkpointing.signals import StopSignals
 
 pytestmark = [pytest.mark.usefixtures("default_signals"), pytest.mark.filterwarnings("ignore:.*fork")]

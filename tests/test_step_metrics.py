@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.runs import EVERY_STEP, At, checkpoints, fail, grpo, sft
-from tiny import even_share, logged, prompts
+from support.tiny import even_share, logged, prompts
 
 from trainer_ext.errors import InputError
 from trainer_ext.log import log_once

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora.layer import LoraLayer
 from support.parity import check_logits_and_gradients, with_adapter_of
 from support.published import write_published
-from tiny import FAMILIES, adapter_weights, saved, tiny
+from support.tiny import FAMILIES, adapter_weights, saved, tiny
 
 from trainer_ext import load_model
 from trainer_ext.errors import InputError

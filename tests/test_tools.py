@@ -3,7 +3,7 @@
 import pytest
 import torch
 from datasets import Dataset
-from tiny import chat_tokenizer, even_share, logged, lora, settings, tiny
+from support.tiny import chat_tokenizer, even_share, logged, lora, settings, tiny
 from trl.trainer import grpo_trainer
 
 from trainer_ext import GRPOConfig, GRPOTrainer

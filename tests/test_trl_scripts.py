@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import exchanges, saved, tiny
+from support.tiny import exchanges, saved, tiny
 
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import re
 
 import pytest
 import torch
-from tiny import DEVICE, saved, tiny
+from support.tiny import DEVICE, saved, tiny
 
-from trainer_ext.cli import main
+from trainer_ext.cli.main import main
 from trainer_ext.kernels.gemm.config import DENSE, DOWN, DOWN_GRAD, UP, UP_GRAD, GemmConfig, LayerShape
 from trainer_ext.kernels.gemm.tables import file_name, find_table, load_config_table
 from trainer_ext.kernels.operands import Activation, DeviceInfo

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 from support.runs import assert_same_weights, checkpoints, one_layer
-from tiny import prompts, saved
+from support.tiny import prompts, saved
 
 REWARD = """
 import os, signal, time

@@ -4,10 +4,10 @@ import os
 import sys
 
 import pytest
-import vllm_stand_in
+from support import vllm_stand_in
+from support.tiny import adapter_weights, logged, saved, tiny
 from test_quantized import BLOCK_FP8, block_fp8, write
 from test_vllm_server import build, model, short_probes  # noqa: F401
-from tiny import adapter_weights, logged, saved, tiny
 
 from trainer_ext.errors import ServerError
 from trainer_ext.platforms import env as defaults

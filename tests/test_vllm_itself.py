@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.tiny import even_share, logged, lora, prompts, saved, settings, tiny, tokenizer
 from test_parallel import TWO_RANKS
-from tiny import even_share, logged, lora, prompts, saved, settings, tiny, tokenizer
 
 from trainer_ext import GRPOConfig, GRPOTrainer
 

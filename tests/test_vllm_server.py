@@ -7,10 +7,10 @@ import traceback
 import pytest
 import torch
 import trl
-from tiny import adapter_weights, even_share, logged, lora, prompts, settings, tiny, tokenizer
+from support.tiny import adapter_weights, even_share, logged, lora, prompts, settings, tiny, tokenizer
+from support.vllm_stand_in import StandIn
 from transformers import TrainerCallback
 from trl.generation import vllm_client
-from vllm_stand_in import StandIn
 
 from trainer_ext import GRPOConfig, GRPOTrainer, load_model
 from trainer_ext.errors import ServerError

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 from support.parity import check_logits_and_gradients, with_adapter_of
 from support.published import write_published
-from tiny import tiny
+from support.tiny import tiny
 
 from trainer_ext import load_model
 from trainer_ext.errors import InputError

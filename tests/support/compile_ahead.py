@@ -15,15 +15,17 @@ from typing import NamedTuple
 
 import torch
 import triton
-from trainer_ext.kernels.pages import LayerPages, PagedRows, Pool
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from trainer_ext.kernels import pages_triton
+from trainer_ext.kernels.attention.kv_cache import AttentionMetadata, KVCachePool, LayerCacheSpec
+from trainer_ext.kernels.attention.paged import paged_attention
 from trainer_ext.kernels.gemm.config import LayerShape
 from trainer_ext.kernels.gemm.dispatch import GemmDispatcher
 from trainer_ext.kernels.gemm.tables import load_config_table
 from trainer_ext.kernels.linear import linear
+from trainer_ext.kernels.logprobs import logits_grad, token_stats
+from trainer_ext.kernels.logprobs_ref import LogitTransform
 from trainer_ext.kernels.moe.fused_moe import fused_moe
 from trainer_ext.kernels.moe.router import topk, topk_softmax
 from trainer_ext.kernels.operands import Activation, Lora, Projection, Weight
@@ -103,14 +105,17 @@ def launch_gemms(found, format, table_folder):
 
 def launch_paged_attention(found):
     for stored in {torch.bfloat16, E4M3 if found.native_fp8 else torch.bfloat16}:
-        layer = LayerPages(0, 4, 128, 128, stored)
-        pool = Pool(48 * sum(layer.sizes), empty(1, dtype=torch.int64))
-        for new in (1, 512):
-            rows = PagedRows(*(empty(*size, dtype=torch.int32) for size in ((8, 64), (8,), (8,), (9,))), new)
-            if new == 1:
-                rows = replace(rows, bundles=empty(4, 2, dtype=torch.int32), bundled=rows.shared)
-            vectors = (empty(8 * new, heads, 128) for heads in (32, 4, 4))
-            pages_triton.paged_attention(*vectors, pool, layer, rows, 0.1, device_info=found)
+        layer = LayerCacheSpec(0, 4, 128, 128, stored)
+        pool = KVCachePool(48 * layer.nbytes, empty(1, dtype=torch.int64))
+        for query_len in (1, 512):
+            metadata = AttentionMetadata(
+                *(empty(*size, dtype=torch.int32) for size in ((8, 64), (8,), (9,))), query_len
+            )
+            if query_len == 1:
+                groups = empty(4, 2, dtype=torch.int32)
+                metadata = replace(metadata, cascade_groups=groups, prefix_lens=empty(8, dtype=torch.int32))
+            query, key, value = (empty(8 * query_len, heads, 128) for heads in (32, 4, 4))
+            paged_attention(query, key, value, pool, layer, metadata, 0.1, device_info=found)
 
 
 def launch_small_kernels(found):
@@ -130,6 +135,10 @@ def launch_small_kernels(found):
     logits = empty(8, VOCAB_SIZE, dtype=torch.float32)
     logsumexp(logits)
     gumbel_max_sample(logits, empty(8, dtype=torch.int64), empty(8, dtype=torch.int32))
+    targets = empty(8, dtype=torch.int64)
+    for transform in (LogitTransform(), LogitTransform(softcap=30.0)):
+        stats = token_stats(logits, targets, transform)
+        logits_grad(logits, targets, transform, stats, stats.lse, stats.lse, torch.bfloat16)
 
 
 class Value(NamedTuple):

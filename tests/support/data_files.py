@@ -5,7 +5,8 @@ from importlib import resources
 
 import datasets
 import pytest
-from tiny import chat_tokenizer
+
+from support.tiny import chat_tokenizer
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ from pathlib import Path
 import huggingface_hub
 import torch
 import transformers
-from tiny import DEVICE, token_lists
 
-from trainer_ext.cli import main
+from support.tiny import DEVICE, token_lists
+from trainer_ext.cli.main import main
 
 REPOSITORY = "someone/moe"
 COMMITS = {"v1": "1" * 40, "main": "2" * 40}

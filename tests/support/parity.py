@@ -4,7 +4,8 @@ import copy
 
 import torch
 from peft import get_peft_model
-from tiny import DEVICE, adapter_weights, token_lists
+
+from support.tiny import DEVICE, adapter_weights, token_lists
 
 
 def check_logits_and_gradients(ours, stock):

@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
-from tiny import DEVICE, TEMPLATE, VOCABULARY, tokenizer
+
+from support.tiny import DEVICE, TEMPLATE, VOCABULARY, tokenizer
 
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu

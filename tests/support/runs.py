@@ -5,9 +5,9 @@ import signal
 
 import pytest
 import torch
-from tiny import even_share, exchanges, lora, prompts, settings, tiny, tokenizer
 from transformers import TrainerCallback
 
+from support.tiny import even_share, exchanges, lora, prompts, settings, tiny, tokenizer
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}

@@ -49,7 +49,7 @@ def _report(options: Namespace) -> dict[str, Any]:
         from .memory_estimate import estimate_memory, weight_formats
 
         source = read_source(options.model)
-        model = source.skeleton()
+        model = source.meta_model()
         format = source.format(format)
         formats = weight_formats(source, model, format)
         shapes = [layer.shape for layer in layers_of(model, formats, options.ranks)]

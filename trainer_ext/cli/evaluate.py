@@ -21,9 +21,9 @@ def run(options: Namespace) -> int:
     report = Report(Path(options.output))
     from ..evaluation.measure import measure
     from ..evaluation.tasks import load_tasks
-    from ..parallel.expert_group import whole_launch
+    from ..parallel.expert_group import launch_wide_expert_group
 
-    with whole_launch() as expert_group:
+    with launch_wide_expert_group() as expert_group:
         all_tasks = [load_tasks(gate) for gate in gates]
         for path, gate, tasks in zip(paths, gates, all_tasks, strict=True):
             results = measure(gate, tasks, options.adapter, options.trust_remote_code, expert_group)

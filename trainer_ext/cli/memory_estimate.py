@@ -12,8 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..errors import InputError
 from ..kernels.gemm.config import WEIGHT_BYTES
 from ..layers.experts import experts_modules
-from ..loading.quantize import Slot, kernel_weights, slots_to_round
-from ..loading.source import Source, experts_per_token
+from ..layers.parameter_ref import ParameterRef
+from ..loading.quantize import kernel_weights, slots_to_round
+from ..loading.source import ModelSource, experts_per_token
 from ..loading.target_search import find_targets
 from ..loading.targets import check_ranks
 from ..models.inspection import recurrent_layer_types
@@ -24,7 +25,7 @@ CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the
 FP32_BYTES = 4
 
 
-def weight_formats(source: Source, model: PreTrainedModel, format: str) -> dict[str, str]:
+def weight_formats(source: ModelSource, model: PreTrainedModel, format: str) -> dict[str, str]:
     """Return the format of each weight that would be quantized, without reading the checkpoint's tensors.
 
     A load goes by the tensors. This goes by the config's lists of layers, which each tool spells in its own way.
@@ -95,7 +96,7 @@ def estimate_memory(
         format = formats.get(name) or ("fp32" if in_fp32 or itemsize == FP32_BYTES else "bf16")
         weights += share * parameter.numel() * WEIGHT_BYTES[format]
         if name in adapted_names:
-            count, height, width = Slot.of(model, name).stack_shape
+            count, height, width = ParameterRef.of(model, name).stack_shape
             adapted += share * count * rank * (height + width)
     # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
     # An exchange holds those rows as sent and as received, in each direction.

@@ -21,7 +21,7 @@ def run(options: Namespace) -> None:
         user_tables().mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"The tables' folder cannot be made: {error}. TRAINER_EXT_TABLES names another.") from error
-    model = source.skeleton()
+    model = source.meta_model()
     layers = layers_of(model, weight_formats(source, model, format), options.ranks)
     tables = [Table.open(each, device_info(detect(device)), user_tables()) for each in layers]
     tune(tables, device)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..log import logger
-from ..recipe.settings import SHIPPED, beside, find_file, read_settings
+from ..recipe.settings import SHIPPED, find_file, find_near, read_settings
 from ..recipe.typed import build, typed_values
 
 GATES = SHIPPED / "eval"
@@ -78,7 +78,7 @@ def read_gate(path: Path) -> Gate:
             logger.info("%s: `%s` sets up vLLM's own run, and has no effect here.", path, key)
     gate = build(Gate, typed_values(given, Gate), str(path))
     if gate.include_path:
-        folder = beside(gate.include_path, path)
+        folder = find_near(gate.include_path, path)
         if folder is None or not folder.is_dir():
             raise InputError(f"{path}: `include_path`, {gate.include_path}, is not a folder.")
         gate.include_path = str(folder.absolute())

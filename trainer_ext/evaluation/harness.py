@@ -12,14 +12,12 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from peft import PeftModel
-from peft.tuners.lora.layer import LoraLayer
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..layers.experts import expert_group_of
 from ..loading.origin import unwrap_adapter
-from ..loading.precision import cast_input_to_weight
 from ..log import logger
 from ..models.inspection import context_length, vocab_size_of
 from ..rollout.generate import complete
@@ -60,7 +58,6 @@ class EngineLM(HFLM):
         finally:
             del base.tie_weights
         self.policy = model.eval()
-        _merge_head_adapter(model)
         self.truncates = max_model_len is not None
         self.kv_cache_dtype = kv_cache_dtype
         self.expert_group = expert_group_of(model)
@@ -153,17 +150,6 @@ class EngineLM(HFLM):
         scores = score_completions(self.model, ids.clamp(min=0), mask.long(), right, ScoringOptions())
         is_greedy = (scores.is_top1.bool() | ~mask[:, left:]).all(1)
         return list(zip(scores.logprobs.sum(1).tolist(), is_greedy.tolist(), strict=True))
-
-
-def _merge_head_adapter(model: PreTrainedModel | PeftModel) -> None:
-    """Merge a LoRA on the head into an fp32 copy of its weight, since log-probs are computed from that alone."""
-    head = model.get_output_embeddings()
-    if isinstance(head, LoraLayer):
-        linear = head.get_base_layer()
-        for name, weight in list(linear.named_parameters()):
-            setattr(linear, name, torch.nn.Parameter(weight.to(torch.float32, copy=True), requires_grad=False))
-        linear.register_forward_pre_hook(cast_input_to_weight)
-        head.merge()
 
 
 def _batches(continuations: list[Continuation]) -> Iterator[list[int]]:

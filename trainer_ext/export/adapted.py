@@ -16,7 +16,7 @@ NOT_EXPORTED = ("lora_bias", "alora_invocation_tokens", "layer_replication")
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def attach_for_export(skeleton: PreTrainedModel, saved: SavedAdapter) -> None:
+def attach_for_export(meta_model: PreTrainedModel, saved: SavedAdapter) -> None:
     """Put a saved adapter on a model on the meta device, or refuse one that is more than a change of weights."""
     config = saved.config
     if not isinstance(config, LoraConfig):
@@ -26,7 +26,7 @@ def attach_for_export(skeleton: PreTrainedModel, saved: SavedAdapter) -> None:
             raise InputError(f"{saved.name} uses `{option}`, which cannot be exported.")
     if config.init_lora_weights not in PLAIN_INITS:
         raise InputError(f"`init_lora_weights={config.init_lora_weights}` changes the base, so it cannot be exported.")
-    attach_adapter(skeleton, saved)
+    attach_adapter(meta_model, saved)
 
 
 def lora_layers(model: nn.Module) -> Iterator[tuple[str, LoraLayer]]:

@@ -13,14 +13,14 @@ from tqdm.auto import tqdm
 from ..errors import InputError
 from ..kernels.quant.quant_ref import dequantize, quantize
 from ..layers.lora import ParamWrapper
+from ..layers.parameter_ref import ParameterRef
 from ..loading.accounting import check_checkpoint
 from ..loading.adapters import SavedAdapter
 from ..loading.base_record import checksum
-from ..loading.checkpoint import CODE_TYPES, FLOAT_TYPES, PACKED, Checkpoint
-from ..loading.checkpoint import Source as Stored
-from ..loading.quantize import Slot, slots_to_round
+from ..loading.checkpoint import FLOAT_TYPES, PACKED_4BIT_SUFFIX, QUANTIZED_TYPES, Checkpoint, StoredTensor
+from ..loading.quantize import slots_to_round
 from ..loading.request import LoadRequest
-from ..loading.source import Source
+from ..loading.source import ModelSource
 from ..log import logger
 from .adapted import attach_for_export, lora_layers, saved_weights, token_layers
 from .model_folder import copy_base_files, write_config, write_tokenizer_and_generation_config
@@ -30,7 +30,7 @@ MAX_SHARD_BYTES = 2 * 2**30  # One shard is in memory at a time.
 INDEX = "model.safetensors.index.json"
 
 
-def write_merged(request: LoadRequest, source: Source, saved: SavedAdapter, folder: Path, fp32: bool) -> str:
+def write_merged(request: LoadRequest, source: ModelSource, saved: SavedAdapter, folder: Path, fp32: bool) -> str:
     """Write the base with the adapter added. Returns a sentence on the rounding noise."""
     merge = _Merge(request, source, fp32)
     merge.add_adapter(saved)
@@ -40,17 +40,19 @@ def write_merged(request: LoadRequest, source: Source, saved: SavedAdapter, fold
     return merge.noise.describe(merge.dtype)
 
 
-def write_rounded_base(request: LoadRequest, source: Source, saved: SavedAdapter, folder: Path) -> None:
+def write_rounded_base(request: LoadRequest, source: ModelSource, saved: SavedAdapter, folder: Path) -> None:
     """Write the base alone, with the values that `weight_format` rounded it to."""
     _write_folder(_Merge(request, source, fp32=False), source, saved, folder)
 
 
-def is_rounded_on_load(request: LoadRequest, source: Source) -> bool:
+def is_rounded_on_load(request: LoadRequest, source: ModelSource) -> bool:
     """Return whether the model in memory has other values than its checkpoint."""
     return source.scheme is None and request.weight_format not in ("auto", "bf16")
 
 
-def check_stored_base(request: LoadRequest, checkpoint: Checkpoint, places: dict[str, list[Stored] | None]) -> None:
+def check_stored_base(
+    request: LoadRequest, checkpoint: Checkpoint, places: dict[str, list[StoredTensor] | None]
+) -> None:
     """Compare a checkpoint's float tensors with the checksums in the adapter's record."""
     recorded = request.adapter.record.fingerprint if request.adapter and request.adapter.record else {}
     keys = {name: sources[0].key for name, sources in places.items() if name in recorded and sources}
@@ -58,7 +60,7 @@ def check_stored_base(request: LoadRequest, checkpoint: Checkpoint, places: dict
     request.check_base({name: checksum(checkpoint.tensor(key)) for name, key in floats.items()})
 
 
-def _write_folder(merge: "_Merge", source: Source, saved: SavedAdapter, folder: Path) -> None:
+def _write_folder(merge: "_Merge", source: ModelSource, saved: SavedAdapter, folder: Path) -> None:
     _write_shards(merge.tensors(), folder)
     copy_base_files(source, folder)
     write_config(source, saved, merge.model, merge.dtype, merge.untied, folder)
@@ -68,18 +70,18 @@ def _write_folder(merge: "_Merge", source: Source, saved: SavedAdapter, folder: 
 class _Merge:
     """Produces the merged checkpoint's tensors, one stored tensor at a time."""
 
-    def __init__(self, request: LoadRequest, source: Source, fp32: bool) -> None:
+    def __init__(self, request: LoadRequest, source: ModelSource, fp32: bool) -> None:
         checkpoint = source.checkpoint()
         if checkpoint is None:
             raise InputError(f"{source.name} has no model.safetensors or index of it, which a merge reads.")
         self.checkpoint = checkpoint
         self.scheme = source.scheme
-        self.model = source.skeleton()
+        self.model = source.meta_model()
         check_checkpoint(source, checkpoint, self.model)
         located, self.unowned = checkpoint.locate(self.model)
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         self.places = {name: sources for name, sources in located.items() if name in parameters}
-        self.slots = {name: Slot.of(self.model, name) for name in parameters}
+        self.slots = {name: ParameterRef.of(self.model, name) for name in parameters}
         embedding = self.model.get_input_embeddings().weight
         self.tied = [name for name, weight in parameters.items() if weight is embedding]
 
@@ -119,7 +121,7 @@ class _Merge:
         if self.changed.intersection(self.tied):
             self.untied = not all(self._same_change(name, self.tied[0]) for name in self.tied[1:])
 
-    def _sources(self, name: str) -> list[Stored]:
+    def _sources(self, name: str) -> list[StoredTensor]:
         """Return a parameter's stored tensors. Of tied weights, a checkpoint has one."""
         names = [name, *self.tied] if name in self.tied else [name]
         return next((self.places[each] or [] for each in names if each in self.places), [])
@@ -141,9 +143,9 @@ class _Merge:
         for key in tqdm(sorted(self.checkpoint.files.keys() - skipped), "Merging", unit="tensor", leave=False, delay=2):
             name, stored = owners.get(key, (key, None))
             if stored is None:
-                yield PACKED.sub("", key), self._unused(key)
+                yield PACKED_4BIT_SUFFIX.sub("", key), self._unused(key)
             elif stored.native:
-                yield PACKED.sub("", key), self._merged(name, stored)
+                yield PACKED_4BIT_SUFFIX.sub("", key), self._merged(name, stored)
             elif stored == self._sources(name)[0]:
                 yield f"{key.rsplit('.', 3)[0]}.{self.slots[name].attribute}", self._stacked(name)
         if self.untied:
@@ -155,7 +157,7 @@ class _Merge:
 
     def _unused(self, key: str) -> Tensor:
         """Return a buffer, or a tensor that transformers does not use, such as one for multi-token prediction."""
-        if self.scheme and self.checkpoint.dtype(key) in CODE_TYPES:
+        if self.scheme and self.checkpoint.dtype(key) in QUANTIZED_TYPES:
             values = self.checkpoint.dequantize(key, self.scheme).to(self.dtype)
             return values.mT if key.endswith("_blocks") else values
         return self._widened(self.checkpoint.tensor(key))
@@ -169,9 +171,9 @@ class _Merge:
         stack = torch.stack([self._merged(name, stored) for stored in self._sources(name)]).view(slot.stack_shape)
         return stack.mT if slot.transposed else stack
 
-    def _merged(self, name: str, stored: Stored) -> Tensor:
+    def _merged(self, name: str, stored: StoredTensor) -> Tensor:
         """Return one stored tensor as it was trained, in its stored orientation."""
-        quantized = self.checkpoint.dtype(stored.key) in CODE_TYPES and self.scheme is not None
+        quantized = self.checkpoint.dtype(stored.key) in QUANTIZED_TYPES and self.scheme is not None
         adapted = name in self.changed
         if not (adapted or quantized or name in self.rounded_on_load):
             return self._widened(self.checkpoint.tensor(stored.key))
@@ -195,11 +197,11 @@ class _Merge:
     def _stays_fp32(self, name: str) -> bool:
         return any(part in name for part in self.model._keep_in_fp32_modules_strict or ())
 
-    def _base_values(self, name: str, stored: Stored) -> Tensor:
+    def _base_values(self, name: str, stored: StoredTensor) -> Tensor:
         """Return what the model held of a stored tensor: all of the parameter, or one expert's [out, in]."""
         slot = self.slots[name]
         dtype = torch.float32 if self._stays_fp32(name) else self.trained_dtype
-        if self.scheme and self.checkpoint.dtype(stored.key) in CODE_TYPES:
+        if self.scheme and self.checkpoint.dtype(stored.key) in QUANTIZED_TYPES:
             codes = self.checkpoint.piece(slot, stored, self.scheme)
             matrices = [dequantize(codes, index).to(dtype) for index in range(len(codes.data))]
         else:
@@ -218,8 +220,8 @@ class _Merge:
         self,
         base: Tensor,
         layer: ParamWrapper,
-        slot: Slot,
-        stored: Stored,
+        slot: ParameterRef,
+        stored: StoredTensor,
         dtype: torch.dtype,
         generator: torch.Generator,
     ) -> Tensor:
@@ -248,7 +250,7 @@ class _Merge:
         return weight
 
 
-def _matrices(values: Tensor, slot: Slot) -> Tensor:
+def _matrices(values: Tensor, slot: ParameterRef) -> Tensor:
     """Return a view of one matrix, or of a parameter's stack, as [E, out, in]."""
     if values.ndim == 2:
         return values[None]

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from ..errors import InputError
 from ..loading.adapters import SMALL_FILES, SavedAdapter
 from ..loading.model_files import find_file, read_json
-from ..loading.source import HUB_OPTIONS, Source
+from ..loading.source import HUB_OPTIONS, ModelSource
 
 GENERATION_CONFIG = "generation_config.json"
 TEMPLATES = "additional_chat_templates"
@@ -25,7 +25,7 @@ _TOKENIZER_FILE = re.compile(r"tokeniz|chat_template|vocab|merges|special_tokens
 _OPTIONAL_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", TEMPLATES)
 
 
-def copy_base_files(source: Source, folder: Path) -> None:
+def copy_base_files(source: ModelSource, folder: Path) -> None:
     """Copy all that the base needs in order to open, its own code included, apart from its weights."""
     base = _base_folder(source)
     for pattern in SMALL_FILES:
@@ -41,11 +41,11 @@ def _copy_templates(origin: Path, folder: Path) -> None:
         shutil.copyfile(path, folder / TEMPLATES / path.name)
 
 
-def _hub_options(source: Source) -> dict[str, Any]:
+def _hub_options(source: ModelSource) -> dict[str, Any]:
     return {key: source.options[key] for key in HUB_OPTIONS if key in source.options}
 
 
-def _base_folder(source: Source) -> Path:
+def _base_folder(source: ModelSource) -> Path:
     hub = _hub_options(source)
     subfolder = hub.pop("subfolder", "")
     if Path(source.name).is_dir():
@@ -59,7 +59,7 @@ def _base_folder(source: Source) -> Path:
 
 
 def write_config(
-    source: Source, saved: SavedAdapter, model: PreTrainedModel, dtype: torch.dtype, untied: bool, folder: Path
+    source: ModelSource, saved: SavedAdapter, model: PreTrainedModel, dtype: torch.dtype, untied: bool, folder: Path
 ) -> None:
     """Bring the copied `config.json` up to date with the merged `model`, which has no weights."""
     record = saved.record
@@ -85,7 +85,7 @@ def write_config(
     (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
-def write_tokenizer_and_generation_config(source: Source, saved: SavedAdapter, folder: Path) -> None:
+def write_tokenizer_and_generation_config(source: ModelSource, saved: SavedAdapter, folder: Path) -> None:
     """Write the tokenizer and the generation config of the run, where the adapter has them, over the base's."""
     if saved.has_tokenizer:
         shutil.rmtree(folder / TEMPLATES, ignore_errors=True)
@@ -104,7 +104,7 @@ def write_tokenizer_and_generation_config(source: Source, saved: SavedAdapter, f
         (folder / GENERATION_CONFIG).write_text(json.dumps(generation, indent=2), encoding="utf-8")
 
 
-def _with_tokenizers_eos(source: Source, saved: SavedAdapter) -> dict[str, Any]:
+def _with_tokenizers_eos(source: ModelSource, saved: SavedAdapter) -> dict[str, Any]:
     """Return the base's generation config, also stopping on the EOS of an adapter that recorded no stop ids."""
     trusted = source.options["trust_remote_code"]
     try:

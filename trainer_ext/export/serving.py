@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..loading.adapters import SavedAdapter
 from ..loading.base_record import write_base_record
 from ..loading.request import LoadRequest
-from ..loading.source import Source
+from ..loading.source import ModelSource
 from ..log import logger
 from .adapted import attach_for_export, lora_layers
 from .merged import check_stored_base, is_rounded_on_load, write_rounded_base
@@ -20,9 +20,11 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM can be start
 ROUNDED_BASE = "base"
 
 
-def write_served(request: LoadRequest, source: Source, saved: SavedAdapter, folder: Path, shown_as: str) -> list[str]:
+def write_served(
+    request: LoadRequest, source: ModelSource, saved: SavedAdapter, folder: Path, shown_as: str
+) -> list[str]:
     """Write the adapter into `folder`, and return the arguments that serve it once that is at `shown_as`."""
-    model = source.skeleton()
+    model = source.meta_model()
     # A commit on the Hub cannot change, and its weights are not downloaded for this.
     checkpoint = source.checkpoint() if Path(source.name).is_dir() else None
     if checkpoint is not None:
@@ -75,7 +77,9 @@ def _check_all_is_served(model: PreTrainedModel, saved: SavedAdapter, vocab_size
             raise InputError(f"vLLM leaves out the adapter on {name}, outside the language model. Use --to merged.")
 
 
-def _base_arguments(source: Source, saved: SavedAdapter, revision: str | None, model: PreTrainedModel) -> list[str]:
+def _base_arguments(
+    source: ModelSource, saved: SavedAdapter, revision: str | None, model: PreTrainedModel
+) -> list[str]:
     arguments = [as_path(source.name)]
     if revision:
         arguments += ["--revision", revision]

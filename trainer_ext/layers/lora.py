@@ -47,7 +47,7 @@ class Factors(peft_layers.LoraLayer):
 
 
 @dataclass(frozen=True)
-class Share:
+class ExpertShard:
     """The part of a factor that belongs to one process's `count` experts. `side` is lora_A or lora_B."""
 
     side: str
@@ -55,12 +55,12 @@ class Share:
     rank: int
     size: int
 
-    def of(self, whole: Tensor) -> Tensor:
+    def shard(self, whole: Tensor) -> Tensor:
         if self.side == "lora_A":
             return whole.unflatten(0, (self.size, -1))[self.rank].clone()
         return whole.unflatten(1, (-1, self.size, self.count))[:, :, self.rank].flatten(1).clone()
 
-    def joined(self, pieces: Tensor) -> Tensor:
+    def merge(self, pieces: Tensor) -> Tensor:
         """From every process's part, stacked."""
         if self.side == "lora_A":
             return pieces.flatten(0, 1)
@@ -81,16 +81,18 @@ class ParamWrapper(peft_layers.ParamWrapper, Factors):
             return self.base_layer(x, *args, adapters=adapters, **kwargs)
         return super().forward(x, *args, **kwargs)
 
-    def shares(self, adapter: str) -> dict[Tensor, Share]:
+    def expert_shards(self, adapter: str) -> dict[Tensor, ExpertShard]:
         expert_group, sides = expert_group_of(self.get_base_layer()), ("lora_A", "lora_B")
         return {
-            getattr(self, side)[adapter].weight: Share(side, self.num_experts, expert_group.rank, expert_group.size)
+            getattr(self, side)[adapter].weight: ExpertShard(
+                side, self.num_experts, expert_group.rank, expert_group.size
+            )
             for side in (sides if expert_group.size > 1 else ())
         }
 
     def drop_others(self, adapter: str) -> None:
-        for weight, share in self.shares(adapter).items():
-            weight.data = share.of(weight.data)
+        for weight, share in self.expert_shards(adapter).items():
+            weight.data = share.shard(weight.data)
 
     def update_layer(self, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         """A new adapter is drawn for all the experts, so that it does not depend on how they are divided."""
@@ -104,17 +106,19 @@ class ParamWrapper(peft_layers.ParamWrapper, Factors):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         for adapter in self.lora_A:
-            for weight, share in self.shares(adapter).items():
+            for weight, share in self.expert_shards(adapter).items():
                 key = f"{prefix}{share.side}.{adapter}.weight"
                 if key in state and state[key].numel() == weight.numel() * share.size:
-                    state[key] = share.of(state[key])
+                    state[key] = share.shard(state[key])
         super()._load_from_state_dict(state, prefix, *args)
 
 
-def shares(model: nn.Module) -> dict[Tensor, Share]:
+def expert_shards(model: nn.Module) -> dict[Tensor, ExpertShard]:
     """The adapter weights of which this process holds only a part."""
     wrappers = (module for module in model.modules() if isinstance(module, ParamWrapper))
-    return {weight: share for each in wrappers for name in each.lora_A for weight, share in each.shares(name).items()}
+    return {
+        weight: share for each in wrappers for name in each.lora_A for weight, share in each.expert_shards(name).items()
+    }
 
 
 class LoraLinear(peft_layers.Linear, Factors):

@@ -1,5 +1,7 @@
 """A quantized weight that looks, to transformers and PEFT, like the float parameter it stands for."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -87,3 +89,20 @@ def format_of(model: nn.Module) -> str:
     """The format of the model's quantized weights, or bf16 for any float model."""
     formats = {p.stored.format for p in model.parameters() if isinstance(p, QuantizedTensor)}
     return max(formats, default="bf16")
+
+
+def select_experts(weight: Weight, own: slice) -> Weight:
+    return weight.map(lambda tensor: tensor[own])
+
+
+def stack_weights(weights: Iterable[Weight], count: int, device: torch.device) -> Weight:
+    """Stack weights of `count` matrices in all on `device`, holding one piece at a time beside the result."""
+    stacks: dict = {}
+    start = 0
+    for weight in weights:
+        for name, piece in weight.tensors().items():
+            if name not in stacks:
+                stacks[name] = torch.empty(count, *piece.shape[1:], dtype=piece.dtype, device=device)
+            stacks[name][start : start + len(piece)] = piece
+        start += len(weight.data)
+    return replace(weight, **stacks)

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..log import log_once, printable
 from .checkpoint import Checkpoint
 from .heads import classifier_head
-from .source import Source
+from .source import ModelSource
 
 # Old checkpoints store these, and the model computes them or holds no values in them.
 COMPUTED = r"(^|\.)(inv_freq|position_ids|causal_mask|masked_bias|attention\.bias|_extra_state)$"
@@ -21,20 +21,20 @@ TOWERS = r"(^|\.)\w*(vision|visual|audio|projector)\w*\."
 MAX_NAMES = 3  # Shown in a message. A wrong layout can leave thousands.
 
 
-def check_checkpoint(source: Source, checkpoint: Checkpoint, skeleton: PreTrainedModel) -> None:
+def check_checkpoint(source: ModelSource, checkpoint: Checkpoint, meta_model: PreTrainedModel) -> None:
     """Refuse a checkpoint that does not fit its model, from the files' headers alone."""
-    found, unused = checkpoint.locate(skeleton)
-    state = skeleton.state_dict(keep_vars=True)
+    found, unused = checkpoint.locate(meta_model)
+    state = meta_model.state_dict(keep_vars=True)
     # Tied weights are one tensor under several names, and one source is enough.
     loaded = {id(state[name]) for name in found}
     missing = [name for name, tensor in state.items() if id(tensor) not in loaded]
     if source.quantization:
         scales = checkpoint.scale_keys()
         unused = [key for key in unused if key not in scales]
-    _refuse_unaccounted(source, skeleton, missing, unused, checkpoint.misshapen(skeleton, found))
+    _refuse_unaccounted(source, meta_model, missing, unused, checkpoint.misshapen(meta_model, found))
 
 
-def check_loaded(source: Source, model: PreTrainedModel, loading_info: dict[str, Any], checked: bool) -> None:
+def check_loaded(source: ModelSource, model: PreTrainedModel, loading_info: dict[str, Any], checked: bool) -> None:
     """Refuse a model that transformers has not loaded whole, which it would only log.
 
     `checked` says that `check_checkpoint` has already accounted for the stored tensors.
@@ -45,7 +45,7 @@ def check_loaded(source: Source, model: PreTrainedModel, loading_info: dict[str,
 
 
 def _refuse_unaccounted(
-    source: Source,
+    source: ModelSource,
     model: PreTrainedModel,
     missing: Iterable[str],
     unused: Iterable[str],
@@ -78,7 +78,7 @@ def _refuse_unaccounted(
         log_once(f"The classifier's head, {_some(new_head)}, is new: it means nothing until it is trained.")
 
 
-def _patterns_of_no_use(source: Source, model: PreTrainedModel) -> list[str]:
+def _patterns_of_no_use(source: ModelSource, model: PreTrainedModel) -> list[str]:
     """Return patterns for the stored tensors that the model is right to leave out."""
     patterns = [COMPUTED, OTHER_HEADS, *(model._keys_to_ignore_on_load_unexpected or ())]
     patterns += [f"^{re.escape(name)}$" for name, _ in model.named_buffers()]

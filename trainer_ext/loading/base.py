@@ -15,17 +15,17 @@ from ..layers.experts import expert_count, expert_group_of, experts_modules
 from ..layers.quantized_tensor import QuantizedTensor, format_of
 from ..log import log_once
 from ..models.inspection import recurrent_layer_types
-from ..parallel.shard_experts import adapt_own_experts, check_divisible, divide
+from ..parallel.shard_experts import check_divisible, register_sharded_lora, shard_experts
 from ..platforms.capabilities import FORMATS, require_fp8_hardware
 from ..platforms.device import default_device, detect
 from ..platforms.env import apply_safe_defaults
-from . import hf_quantizer as quantizer
+from . import hf_quantizer
 from .accounting import check_checkpoint, check_loaded
 from .checkpoint import Checkpoint
 from .heads import CLASSIFIERS, classifier_task
 from .placement import STRATEGIES, plan_device_map, refuse_offload
 from .quantize import kernel_weights, quantize_model, slots_to_round
-from .source import Source, read_source
+from .source import ModelSource, read_source
 from .targets import resolve_targets
 
 # bitsandbytes' settings, and the format to use in place of each.
@@ -57,7 +57,7 @@ def load_base(
     if isinstance(name_or_model, str | os.PathLike):
         weight_format, options = _apply_dequantize(weight_format, options)
         source = read_source(os.fspath(name_or_model), **options).for_task(task_type)
-        model = source.skeleton()
+        model = source.meta_model()
         foreign = _foreign_quantization(source, model)
         stored = "bf16" if foreign else source.format("auto")
     else:
@@ -73,7 +73,7 @@ def load_base(
         raise InputError(f"The weights are already quantized, so weight_format={format} cannot apply. Use auto.")
     if format not in (stored, "bf16"):
         slots_to_round(base, format)
-    if layers_later and (foreign or getattr(model, "quantization_method", None) not in (None, quantizer.METHOD)):
+    if layers_later and (foreign or getattr(model, "quantization_method", None) not in (None, hf_quantizer.METHOD)):
         raise InputError("FSDP does not shard weights that another library has quantized. Use weight_format.")
     if train_on and format != "bf16" and adapter_config is None and not has_adapter:
         raise InputError(f"{format} weights are frozen, so they train only with LoRA. Set `peft_config` or `use_peft`.")
@@ -91,14 +91,14 @@ def load_base(
     if source:
         own = {name: expert_group.local_experts(count) for name, count in counts.items()}
         scheme = None if foreign else source.scheme
-        settings = quantizer.Quantization(format, bool(fp8_activations), scheme, own, layers_later)
+        settings = hf_quantizer.Quantization(format, bool(fp8_activations), scheme, own, layers_later)
         model = _load_checkpoint(source, model, settings, foreign)
     if counts:
-        divide(model, expert_group, list(counts.values()), from_checkpoint=source is not None)
+        shard_experts(model, expert_group, list(counts.values()), from_checkpoint=source is not None)
     if resolved:
-        adapt_own_experts(resolved, model)
+        register_sharded_lora(resolved, model)
     if source is None and format != stored:
-        _quantize_object(base, quantizer.Quantization(format, bool(fp8_activations)), train_on)
+        _quantize_object(base, hf_quantizer.Quantization(format, bool(fp8_activations)), train_on)
     elif source is None and fp8_activations is not None:
         for weight in model.parameters():
             if isinstance(weight, QuantizedTensor):
@@ -158,7 +158,7 @@ def _apply_dequantize(weight_format: str, options: dict[str, Any]) -> tuple[str,
     return "bf16", {key: value for key, value in options.items() if key != "quantization_config"}
 
 
-def _foreign_quantization(source: Source, skeleton: PreTrainedModel) -> Any:
+def _foreign_quantization(source: ModelSource, meta_model: PreTrainedModel) -> Any:
     """Return the config of a quantization that is left to transformers. Only dense models can have one."""
     for name, format in BITSANDBYTES.items():
         if name in source.options:
@@ -168,7 +168,7 @@ def _foreign_quantization(source: Source, skeleton: PreTrainedModel) -> Any:
     bits = next((name for name in BITSANDBYTES if settings.get(name)), None)
     if bits is None and given is None:
         return None
-    if next(experts_modules(skeleton), None) is None:
+    if next(experts_modules(meta_model), None) is None:
         return given or BitsAndBytesConfig.from_dict(settings)
     problem = f"bitsandbytes ({bits}) skips the experts" if bits else "`quantization_config` is not supported"
     if given is not None and source.quantization:
@@ -184,7 +184,7 @@ def _format_of_object(model: Any, options: dict[str, Any]) -> str:
     if options:
         raise InputError(f"The model is already loaded, so `{next(iter(options))}` cannot apply to it.")
     theirs = getattr(model, "quantization_method", None)
-    if theirs not in (None, quantizer.METHOD) and any("expert" in name for name, _ in model.named_parameters()):
+    if theirs not in (None, hf_quantizer.METHOD) and any("expert" in name for name, _ in model.named_parameters()):
         raise InputError(
             f"This model was quantized by transformers ({getattr(theirs, 'value', theirs)}), where LoRA on experts is"
             " lost. Pass the checkpoint's name instead, with weight_format=auto, fp8 or nvfp4."
@@ -192,7 +192,9 @@ def _format_of_object(model: Any, options: dict[str, Any]) -> str:
     return format_of(model)
 
 
-def _quantize_object(model: PreTrainedModel, settings: quantizer.Quantization, train_on: torch.device | None) -> None:
+def _quantize_object(
+    model: PreTrainedModel, settings: hf_quantizer.Quantization, train_on: torch.device | None
+) -> None:
     """Quantize a loaded model in place. It goes to the GPU, unless it is already spread over several devices."""
     device_map = getattr(model, "hf_device_map", None) or {}
     refuse_offload(device_map, kernel_weights(model))
@@ -200,36 +202,36 @@ def _quantize_object(model: PreTrainedModel, settings: quantizer.Quantization, t
     if len(set(device_map.values())) < 2:
         device = train_on or (default_device() if model.device.type == "cpu" else model.device)
     quantize_model(model, settings.weight_format, settings.fp8_activations, device)
-    quantizer.mark_quantized(model, settings)
+    hf_quantizer.mark_quantized(model, settings)
     if device is not None:
         model.to(device)
 
 
 def _load_checkpoint(
-    source: Source, skeleton: PreTrainedModel, settings: quantizer.Quantization, foreign: Any
+    source: ModelSource, meta_model: PreTrainedModel, settings: hf_quantizer.Quantization, foreign: Any
 ) -> PreTrainedModel:
     """Load the weights, and refuse unless all are accounted for."""
     checkpoint = source.checkpoint()
     # Another library's quantized tensors have names that only it knows.
     checked = checkpoint is not None and not (foreign and source.quantization)
     if checkpoint is not None and checked:
-        check_checkpoint(source, checkpoint, skeleton)
+        check_checkpoint(source, checkpoint, meta_model)
 
     options = {**source.options, "quantization_config": foreign, "ignore_mismatched_sizes": True}
     if options.get("device_map") is None:
         options["device_map"] = {"": default_device()}
-    if not recurrent_layer_types(skeleton):
+    if not recurrent_layer_types(meta_model):
         # Recurrent layers need the Hub's kernels. Elsewhere they would only be downloaded to replace ours.
         options.setdefault("use_kernels", False)
     if issubclass(source.architecture, PreTrainedModel):
         options.pop("code_revision", None)
-    if not foreign and quantizer.is_needed(settings, checkpoint, skeleton):
+    if not foreign and hf_quantizer.is_needed(settings, checkpoint, meta_model):
         if checkpoint is None:
             raise InputError(
                 f"{source.name} has no model.safetensors or index of it, which quantized or divided weights are read"
                 " from. For other files, load the model yourself, and pass the object."
             )
-        options |= _quantizer_options(source, skeleton, checkpoint, settings, options["device_map"])
+        options |= _quantizer_options(source, meta_model, checkpoint, settings, options["device_map"])
     try:
         model, loading_info = source.architecture.from_pretrained(
             source.name, config=source.config, **{**options, "output_loading_info": True}
@@ -246,14 +248,14 @@ def _load_checkpoint(
 
 
 def _quantizer_options(
-    source: Source,
-    skeleton: PreTrainedModel,
+    source: ModelSource,
+    meta_model: PreTrainedModel,
     checkpoint: Checkpoint,
-    settings: quantizer.Quantization,
+    settings: hf_quantizer.Quantization,
     device_map: Any,
 ) -> dict[str, Any]:
     """Return the `from_pretrained` options that hand the weights to our quantizer."""
-    quantizer.register()
+    hf_quantizer.register()
     settings.key_mapping = checkpoint.key_mapping
     options: dict[str, Any] = {"quantization_config": settings}
     if settings.weight_format == "bf16" and settings.stored:
@@ -261,9 +263,9 @@ def _quantizer_options(
     if settings.weight_format != "bf16" and source.config.dtype is None:
         options["dtype"] = source.options.get("dtype") or torch.bfloat16
     if device_map in STRATEGIES:
-        formats = quantizer.held_formats(settings, checkpoint, skeleton)
-        device_map = plan_device_map(skeleton, formats, device_map, source.options.get("max_memory"))
+        formats = hf_quantizer.held_formats(settings, checkpoint, meta_model)
+        device_map = plan_device_map(meta_model, formats, device_map, source.options.get("max_memory"))
         options["device_map"] = device_map
     if isinstance(device_map, dict):
-        refuse_offload(device_map, kernel_weights(skeleton))
+        refuse_offload(device_map, kernel_weights(meta_model))
     return options

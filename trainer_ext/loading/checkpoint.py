@@ -18,13 +18,14 @@ from ..errors import InputError
 from ..kernels.operands import Weight
 from ..kernels.quant.quant_ref import E4M3, SCALE_BLOCKS, dequantize
 from ..layers.experts import experts_modules
-from .quantize import Slot, joined, some_of
+from ..layers.parameter_ref import ParameterRef
+from ..layers.quantized_tensor import select_experts, stack_weights
 from .schemes import CHANNEL, Scheme
 
 ALL = slice(None)
-CODE_TYPES = {"F8_E4M3", "U8", "I8"}
+QUANTIZED_TYPES = {"F8_E4M3", "U8", "I8"}
 FLOAT_TYPES = {"BF16", "F16", "F32", "F64"}
-PACKED = re.compile(r"(?<=\.weight)_packed$|(?<=_proj)_blocks$")
+PACKED_4BIT_SUFFIX = re.compile(r"(?<=\.weight)_packed$|(?<=_proj)_blocks$")
 # Scales of activations and of the KV cache, which a weight-only load has no use for.
 ACTIVATION_SCALE = re.compile(r"[._]((input|output|activation|prob|kv|[qkv])(_global)?_(scale|zero_point)|scale_ub)$")
 ONE_EXPERT = re.compile(r"(?P<experts>.+)\.(?P<index>\d+)\.(?P<projection>\w+)\.weight")
@@ -41,7 +42,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
-class Source:
+class StoredTensor:
     """A stored tensor, and where it lies in its parameter. `expert` is None if it is all of the parameter.
 
     `transposed` says that its last two sides are stored the other way round. `native` is False where transformers
@@ -74,12 +75,12 @@ class Checkpoint:
     def tensor(self, key: str) -> Tensor:
         return self.files[key].get_tensor(key)
 
-    def sources(self, model: PreTrainedModel) -> dict[str, list[Source] | None]:
+    def sources(self, model: PreTrainedModel) -> dict[str, list[StoredTensor] | None]:
         """Return what `locate` finds for the model's parameters."""
         parameters = dict(model.named_parameters())
         return {name: sources for name, sources in self.locate(model)[0].items() if name in parameters}
 
-    def locate(self, model: PreTrainedModel) -> tuple[dict[str, list[Source] | None], list[str]]:
+    def locate(self, model: PreTrainedModel) -> tuple[dict[str, list[StoredTensor] | None], list[str]]:
         """Return the stored tensors of each name in the model's state, and the keys that belong to none.
 
         It follows transformers' own renaming, and also finds experts that are stored one by one in any family. A name
@@ -96,8 +97,8 @@ class Checkpoint:
             name, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
             return (key, None) if name not in state and key in state else (name, pattern)
 
-        def one_expert(key: str) -> tuple[str, Source] | None:
-            parts = ONE_EXPERT.fullmatch(PACKED.sub("", key))
+        def one_expert(key: str) -> tuple[str, StoredTensor] | None:
+            parts = ONE_EXPERT.fullmatch(PACKED_4BIT_SUFFIX.sub("", key))
             if parts is None or parts["projection"] not in PROJECTIONS:
                 return None
             path = rename(f"{parts['experts']}.down_proj", [])[0].removesuffix(".down_proj")
@@ -109,13 +110,13 @@ class Checkpoint:
                 projection = "gate_up_proj"
             if stack is None or f"{path}.{projection}" not in state:
                 return None
-            return f"{path}.{projection}", Source(int(parts["index"]), part, key, native=False)
+            return f"{path}.{projection}", StoredTensor(int(parts["index"]), part, key, native=False)
 
         found = defaultdict(list)
         rearranged = set()
         unused = []
         for key in self.files:
-            name, pattern = rename(PACKED.sub("", key), converters)
+            name, pattern = rename(PACKED_4BIT_SUFFIX.sub("", key), converters)
             steps = [] if pattern is None else [type(step) for step in by_pattern[pattern].operations]
             if name not in state:
                 if place := one_expert(key):
@@ -123,14 +124,14 @@ class Checkpoint:
                 else:
                     unused.append(key)
             elif pattern is None:
-                found[name].append(Source(None, 0, key))
+                found[name].append(StoredTensor(None, 0, key))
             elif set(steps) - {core.Concatenate} == {core.MergeModulelist}:
                 expert = int(re.findall(r"\.(\d+)\.", key)[-1])
-                found[name].append(Source(expert, by_pattern[pattern].source_patterns.index(pattern), key))
+                found[name].append(StoredTensor(expert, by_pattern[pattern].source_patterns.index(pattern), key))
             elif steps == [core.Transpose] and name.rpartition(".")[0] in stacks and state[name].ndim == 3:
                 optional = by_pattern[pattern].operations[0].check_dims
-                found[name].append(Source(None, 0, key, not optional or self.shape(key) != state[name].shape))
-            elif self.dtype(key) in CODE_TYPES:
+                found[name].append(StoredTensor(None, 0, key, not optional or self.shape(key) != state[name].shape))
+            elif self.dtype(key) in QUANTIZED_TYPES:
                 raise InputError(
                     f"{key} is quantized in a layout that transformers rearranges, which is not supported."
                 )
@@ -140,7 +141,7 @@ class Checkpoint:
         return {**ordered, **dict.fromkeys(rearranged)}, unused
 
     def misshapen(
-        self, model: PreTrainedModel, found: dict[str, list[Source] | None]
+        self, model: PreTrainedModel, found: dict[str, list[StoredTensor] | None]
     ) -> dict[str, tuple[str, Iterable[int], Iterable[int]]]:
         """Return, by name, a float tensor's key, its shape and another that the model needs.
 
@@ -158,7 +159,7 @@ class Checkpoint:
             if sources[-1].expert is not None:
                 if name.rpartition(".")[0] not in stacks:
                     continue
-                slot = Slot.of(model, name)
+                slot = ParameterRef.of(model, name)
                 _by_expert(name, slot, sources, ALL)
                 wanted = (slot.stack_shape[1] // slot.parts, slot.stack_shape[2])
             elif len(sources) > 1:
@@ -172,8 +173,8 @@ class Checkpoint:
         """Return the keys that only serve quantized tensors, and go when those are dequantized."""
         keys = {key for key in self.files if ACTIVATION_SCALE.search(key)}
         for key in self.files:
-            if self.dtype(key) in CODE_TYPES:
-                stem = PACKED.sub("", key)
+            if self.dtype(key) in QUANTIZED_TYPES:
+                stem = PACKED_4BIT_SUFFIX.sub("", key)
                 # Float formats are symmetric: a zero point that a tool leaves beside them is 0.
                 keys |= {f"{stem}_{suffix}" for suffix in ("scale_2", "global_scale", "shape", "zero_point")}
                 keys.add(self._scale_key(key))
@@ -197,8 +198,8 @@ class Checkpoint:
         weight = self._matrices(key, shape[:-2], shape[-2], columns, scheme)
         return torch.stack([dequantize(weight, index) for index in range(len(weight.data))]).view(*shape[:-1], columns)
 
-    def is_quantized(self, sources: list[Source]) -> bool:
-        kinds = {self.dtype(source.key) in CODE_TYPES: source.key for source in sources}
+    def is_quantized(self, sources: list[StoredTensor]) -> bool:
+        kinds = {self.dtype(source.key) in QUANTIZED_TYPES: source.key for source in sources}
         if len(kinds) > 1:
             raise InputError(
                 f"{kinds[True]} is quantized and {kinds[False]} is not. A layer's experts need one format."
@@ -208,7 +209,7 @@ class Checkpoint:
                 raise InputError(f"{key} is stored as {self.dtype(key)}, which does not fit the checkpoint's scheme.")
         return True in kinds
 
-    def floats(self, name: str, slot: Slot, sources: list[Source], own: slice = ALL) -> Tensor:
+    def floats(self, name: str, slot: ParameterRef, sources: list[StoredTensor], own: slice = ALL) -> Tensor:
         """[E, out, in] for the experts in `own`, on the host. The file is mapped, so the others are not read."""
         if sources[0].expert is None:
             values = self.tensor(sources[0].key)
@@ -220,23 +221,29 @@ class Checkpoint:
         return torch.stack(pieces).view(-1, rows, columns)
 
     def codes(
-        self, name: str, slot: Slot, sources: list[Source], scheme: Scheme, device: torch.device, own: slice = ALL
+        self,
+        name: str,
+        slot: ParameterRef,
+        sources: list[StoredTensor],
+        scheme: Scheme,
+        device: torch.device,
+        own: slice = ALL,
     ) -> Weight:
         count, rows = len(range(slot.stack_shape[0])[own]), slot.stack_shape[1]
         if sources[0].expert is None:
             whole = self.piece(slot, sources[0], scheme)
-            return _in_parts(sources[0].key, joined([some_of(whole, own)], count, device), slot.parts)
+            return _in_parts(sources[0].key, stack_weights([select_experts(whole, own)], count, device), slot.parts)
         pieces = [self.piece(slot, source, scheme) for source in _by_expert(name, slot, sources, own)]
         if len({(piece.format, piece.block) for piece in pieces}) > 1:
             raise InputError(f"The experts of {name} are stored in different formats.")
-        stack = joined(pieces, len(pieces), device)
+        stack = stack_weights(pieces, len(pieces), device)
         assert stack.scale is not None
         return replace(
             stack, data=stack.data.view(count, rows, -1), scale=stack.scale.view(count, -1, stack.scale.shape[2]),
             global_scale=None if stack.global_scale is None else stack.global_scale.view(count, -1), parts=slot.parts,
         )  # fmt: skip
 
-    def piece(self, slot: Slot, source: Source, scheme: Scheme) -> Weight:
+    def piece(self, slot: ParameterRef, source: StoredTensor, scheme: Scheme) -> Weight:
         """One quantized tensor: a whole parameter, or one expert's part of it."""
         count, rows, columns = slot.stack_shape
         if source.expert is not None:
@@ -252,7 +259,7 @@ class Checkpoint:
 
     def _scale_key(self, key: str) -> str:
         """Return the key of a quantized tensor's scale, or the usual ones if it has none."""
-        stem = PACKED.sub("", key)
+        stem = PACKED_4BIT_SUFFIX.sub("", key)
         usual = [f"{stem}_scales"] if key.endswith("_blocks") else [f"{stem}_scale_inv", f"{stem}_scale"]
         beside = f"{stem.removesuffix('.weight')}.scale"
         return next((name for name in (*usual, beside) if name in self.files), " or ".join(usual))
@@ -286,7 +293,7 @@ class Checkpoint:
             scale = self._shaped(scale_key, (*lead, rows, groups)).view(torch.uint8)
             largest = (scale & 127 if format == "nvfp4" else scale).max()
             _finite(scale_key, largest.view(E4M3 if format == "nvfp4" else torch.float8_e8m0fnu).float())
-            overall = self._global_scale(PACKED.sub("", key), lead) if format == "nvfp4" else None
+            overall = self._global_scale(PACKED_4BIT_SUFFIX.sub("", key), lead) if format == "nvfp4" else None
         count = lead[0] if lead else 1
         return Weight(
             data.view(torch.uint8).view(count, rows, -1), format, scale.view(count, *scale.shape[-2:]), overall, block
@@ -319,7 +326,7 @@ def _open(path: Path) -> Any:
         raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from error
 
 
-def _place(source: Source) -> tuple[int, int]:
+def _place(source: StoredTensor) -> tuple[int, int]:
     return -1 if source.expert is None else source.expert, source.part
 
 
@@ -345,7 +352,7 @@ def _finite(key: str, scale: Tensor) -> Tensor:
     return scale
 
 
-def _by_expert(name: str, slot: Slot, sources: list[Source], own: slice) -> list[Source]:
+def _by_expert(name: str, slot: ParameterRef, sources: list[StoredTensor], own: slice) -> list[StoredTensor]:
     """The sources of the experts in `own`, once every expert is known to have its own."""
     wanted = [(expert, part) for expert in range(slot.shape[0]) for part in range(slot.parts)]
     found = [(source.expert, source.part) for source in sources]

@@ -11,10 +11,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import InputError
 from ..kernels.operands import Weight
+from ..layers.parameter_ref import ParameterRef
 from ..log import log_once
-from ..parallel.fsdp_shard import UNREAD, decoder_layers
-from .checkpoint import ALL, Checkpoint, Source
-from .quantize import Slot, kernel_weights, quantize_model, rounded, slots_to_round
+from ..parallel.fsdp_shard import DEFERRED_READS, fsdp_units
+from .checkpoint import ALL, Checkpoint, StoredTensor
+from .quantize import kernel_weights, quantize_model, rounded, slots_to_round
 from .schemes import Scheme
 
 METHOD = "trainer_ext"
@@ -40,24 +41,24 @@ class Quantization(QuantizationConfigMixin):
         return {name: getattr(self, name) for name in ("quant_method", "weight_format", "fp8_activations")}
 
 
-def is_needed(settings: Quantization, checkpoint: Checkpoint | None, skeleton: PreTrainedModel) -> bool:
+def is_needed(settings: Quantization, checkpoint: Checkpoint | None, meta_model: PreTrainedModel) -> bool:
     """Whether any weight must be read by us, and not by transformers."""
     if settings.stored or settings.weight_format != "bf16" or settings.own or settings.layers_later:
         return True
-    found = checkpoint.sources(skeleton) if checkpoint else {}
+    found = checkpoint.sources(meta_model) if checkpoint else {}
     return any(sources and not sources[0].native for sources in found.values())
 
 
-def held_formats(settings: Quantization, checkpoint: Checkpoint, skeleton: PreTrainedModel) -> dict[str, str]:
+def held_formats(settings: Quantization, checkpoint: Checkpoint, meta_model: PreTrainedModel) -> dict[str, str]:
     """Return the format of each weight that the loaded model will hold quantized."""
     if settings.weight_format == "bf16":
         return {}
     if not settings.stored:
-        return dict.fromkeys(slots_to_round(skeleton, settings.weight_format), settings.weight_format)
-    kept = set(kernel_weights(skeleton))
+        return dict.fromkeys(slots_to_round(meta_model, settings.weight_format), settings.weight_format)
+    kept = set(kernel_weights(meta_model))
     return {
         name: checkpoint.stored_format(sources[0].key)
-        for name, sources in checkpoint.sources(skeleton).items()
+        for name, sources in checkpoint.sources(meta_model).items()
         if name in kept and sources and checkpoint.is_quantized(sources)
     }
 
@@ -88,7 +89,7 @@ class Quantizer(HfQuantizer):
         self.floats = {*divided, *self.later, *one_by_one} - set(names)
         names += sorted(self.floats)
         self.kept = set(kernel_weights(model)) if wanted.weight_format != "bf16" else set()
-        self.plan = {name: (Slot.of(model, name), found[name]) for name in names}
+        self.plan = {name: (ParameterRef.of(model, name), found[name]) for name in names}
         self.orders = {slot.module: list(slot.module._parameters) for slot, _sources in self.plan.values()}
         for slot, _sources in self.plan.values():
             # No longer a parameter, so transformers neither loads nor allocates it.
@@ -106,7 +107,7 @@ class Quantizer(HfQuantizer):
             read = partial(self._read, checkpoint, name, slot, sources, device)
             if name in self.later:
                 slot.hold(Weight(torch.empty(0, device=device), wanted.weight_format), False)
-                vars(model).setdefault(UNREAD, []).append((slot.module, read))
+                vars(model).setdefault(DEFERRED_READS, []).append((slot.module, read))
             else:
                 read()
         # PEFT names a module's adapters by the order of its parameters.
@@ -117,19 +118,21 @@ class Quantizer(HfQuantizer):
         elif not wanted.stored:
             quantize_model(model, wanted.weight_format, wanted.fp8_activations, device=None)
 
-    def _read(self, checkpoint: Checkpoint, name: str, slot: Slot, sources: list[Source], device: torch.device) -> None:
+    def _read(
+        self, checkpoint: Checkpoint, name: str, slot: ParameterRef, sources: list[StoredTensor], device: torch.device
+    ) -> None:
         wanted = self.quantization_config
         own = wanted.own.get(name.rpartition(".")[0], ALL)
         part = slot if own == ALL else slot.part(own)
         if name in self.floats:
-            part.hold_floats(checkpoint.floats(name, slot, sources, own).to(device, slot.dtype, copy=True))
+            part.set_floats(checkpoint.floats(name, slot, sources, own).to(device, slot.dtype, copy=True))
         elif not wanted.stored:
             values = checkpoint.floats(name, slot, sources, own)
             part.hold(rounded(name, slot, values, wanted.weight_format, device), wanted.fp8_activations)
         elif name in self.kept:
             part.hold(checkpoint.codes(name, slot, sources, wanted.stored, device, own), wanted.fp8_activations)
         else:
-            part.hold_decoded(checkpoint.codes(name, slot, sources, wanted.stored, device, own))
+            part.set_dequantized(checkpoint.codes(name, slot, sources, wanted.stored, device, own))
             if self.kept:
                 pattern = re.sub(r"\d+", "*", name)
                 log_once(f"{pattern} is decoded to {slot.dtype}: the model reads it outside our kernels.")
@@ -139,7 +142,7 @@ class Quantizer(HfQuantizer):
 
 def _in_layers(model: Any, readable: set[str]) -> set[str]:
     """The weights that can wait until their layer is sharded."""
-    inside = {weight for layer in decoder_layers(model) for weight in layer.parameters()}
+    inside = {weight for layer in fsdp_units(model) for weight in layer.parameters()}
     names = readable & {name for name in kernel_weights(model) if model.get_parameter(name) in inside}
     others = (name for name, weight in model.named_parameters() if weight in inside and name not in names)
     if name := next((name for name in others if "experts" in name and model.get_parameter(name).ndim == 3), None):

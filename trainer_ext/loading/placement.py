@@ -11,18 +11,18 @@ from transformers.integrations.accelerate import get_balanced_memory, infer_auto
 
 from ..errors import InputError
 from ..kernels.gemm.config import WEIGHT_BYTES
-from .quantize import Slot
+from ..layers.parameter_ref import ParameterRef
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def plan_device_map(
-    skeleton: PreTrainedModel, formats: dict[str, str], strategy: str, max_memory: dict[Any, Any] | None
+    meta_model: PreTrainedModel, formats: dict[str, str], strategy: str, max_memory: dict[Any, Any] | None
 ) -> dict[str, Any]:
     """Return the device map of one of `STRATEGIES`. `formats` gives each quantized weight's format, by name."""
-    model = copy.deepcopy(skeleton)
+    model = copy.deepcopy(meta_model)
     for name, format in formats.items():
-        slot = Slot.of(model, name)
+        slot = ParameterRef.of(model, name)
         stand_in = torch.empty(int(slot.shape.numel() * WEIGHT_BYTES[format]), dtype=torch.uint8, device="meta")
         setattr(slot.module, slot.attribute, nn.Parameter(stand_in, requires_grad=False))
     whole = model._no_split_modules

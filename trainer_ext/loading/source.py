@@ -31,7 +31,7 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "s
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A checkpoint's config, and the `from_pretrained` options that the config did not take.
 
     `config` is without its quantization settings, which are in `quantization`. `new_head` is the task of a classifier
@@ -71,13 +71,13 @@ class Source:
             return AutoModelForImageTextToText
         return AutoModelForCausalLM
 
-    def for_task(self, task_type: str | None) -> "Source":
+    def for_task(self, task_type: str | None) -> "ModelSource":
         """Return the source of the model that an adapter of this `task_type` goes on."""
         if task_type in CLASSIFIERS and classifier_task(self.architecture) != task_type:
             return replace(self, new_head=TaskType(task_type))
         return self
 
-    def skeleton(self) -> PreTrainedModel:
+    def meta_model(self) -> PreTrainedModel:
         """Build the model on the meta device. A config that names no dtype is taken for bf16."""
         config = copy.deepcopy(self.config)
         dtype = self.options.get("dtype")
@@ -108,7 +108,7 @@ class Source:
         return Checkpoint(paths, self.options.get("key_mapping")) if paths else None
 
 
-def read_source(name: str, **options: Any) -> Source:
+def read_source(name: str, **options: Any) -> ModelSource:
     """Read a checkpoint's config. `options` are `from_pretrained`'s."""
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise InputError(f"The model folder {name} does not exist.")
@@ -134,7 +134,7 @@ def read_source(name: str, **options: Any) -> Source:
         quantization = read_config_file(path)
     if config.dtype is None:
         config.dtype = config.get_text_config().dtype or (torch.bfloat16 if quantization else None)
-    return Source(name, config, quantization, {**options, **hub, **passed}, resized=resized)
+    return ModelSource(name, config, quantization, {**options, **hub, **passed}, resized=resized)
 
 
 def experts_per_token(config: Any, default: int) -> int:

@@ -16,7 +16,7 @@ from ..layers.experts import experts_modules
 from ..layers.forward_batch import ForwardBatch, UnsupportedAttention, set_forward_batch, stack_routes
 from ..layers.lm_head import LMHead
 from ..layers.quantized_tensor import rounds_activations
-from ..parallel.fsdp_layers import layer_by_layer
+from ..parallel.fsdp_layers import unsharded_per_layer
 from .inspection import attention_obstacle, logit_transform, vocab_size_of
 from .specs import spec_of
 
@@ -123,7 +123,7 @@ def _inference(model: PreTrainedModel) -> Iterator[None]:
     try:
         model.eval()
         no_autocast = torch.autocast(model.device.type, enabled=False)
-        with torch.no_grad(), no_autocast, torch.random.fork_rng(devices=[]), layer_by_layer(model):
+        with torch.no_grad(), no_autocast, torch.random.fork_rng(devices=[]), unsharded_per_layer(model):
             yield
     finally:
         for module in training:

@@ -69,7 +69,7 @@ class ExpertParallelGroup(ExpertGroup):
 
 
 @contextmanager
-def whole_launch() -> Iterator[ExpertGroup]:
+def launch_wide_expert_group() -> Iterator[ExpertGroup]:
     """Make one group of all the processes that the launcher started, for a command that has no trainer."""
     if not several_processes():
         yield SINGLE_RANK

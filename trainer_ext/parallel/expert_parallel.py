@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 from ..errors import InputError
 from ..layers.expert_group import SINGLE_RANK
 from ..layers.experts import expert_group_of, experts_modules
-from ..layers.lora import shares
+from ..layers.lora import expert_shards
 from .expert_group import ExpertParallelGroup
 from .shard_experts import refuse_partial_saves
 from .strategy import ShardedStrategy, ShardSpec, check_shardable
@@ -57,10 +57,10 @@ class ExpertParallel(ShardedStrategy):
         refuse_partial_saves(model)
 
     def shard_specs(self, model: nn.Module) -> dict[Tensor, ShardSpec]:
-        return {**shares(model)}
+        return {**expert_shards(model)}
 
     def reduce_gradients(self, model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
-        divided = shares(model)
+        divided = expert_shards(model)
         gradients = {weight: weight.grad for weight in model.parameters() if weight.grad is not None}
         of_experts = [gradient for weight, gradient in gradients.items() if weight in divided]
         of_dense_layers = [gradient for weight, gradient in gradients.items() if weight not in divided]
@@ -80,13 +80,13 @@ def _divided_parameters(model: nn.Module) -> list[str]:
         if "expert_group" in vars(module)
         for weight in module.parameters()
     }
-    adapters = shares(model)
+    adapters = expert_shards(model)
     return [name for name, weight in model.named_parameters() if weight in own or weight in adapters]
 
 
 def _check_trained(model: nn.Module, divided: set[str]) -> None:
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    adapters = shares(model)
+    adapters = expert_shards(model)
     for name, weight in trained.items():
         if name in divided and weight not in adapters:
             raise InputError(

@@ -84,18 +84,18 @@ def _check_settings(args: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowShard:
     """The part of `weight` that FSDP leaves here: an equal run of rows, which is short or empty at the end."""
 
     weight: Any
 
-    def of(self, whole: Tensor) -> Tensor:
+    def shard(self, whole: Tensor) -> Tensor:
         weight, count = self.weight, -(-len(self.weight) // dist.get_world_size())
         own = whole[dist.get_rank() * count :][:count].to(weight.device, copy=True)
         stride = whole.contiguous().stride()
         return type(weight).from_local(own, weight.device_mesh, weight.placements, shape=whole.shape, stride=stride)
 
-    def joined(self, pieces: Tensor) -> Tensor:
+    def merge(self, pieces: Tensor) -> Tensor:
         return pieces.flatten(0, 1)[: len(self.weight)].clone()
 
 
@@ -106,7 +106,7 @@ def _padded(tensor: Any) -> Tensor:
 
 
 @contextmanager
-def whole_adapter(model: Any, wanted: bool) -> Iterator[None]:
+def unsharded_adapter(model: Any, wanted: bool) -> Iterator[None]:
     """Every process enters this. Where it is `wanted`, whole LoRA factors on the host stand in for sharded ones."""
     with ExitStack() as stack:
         for name, weight in list(model.named_parameters()):
@@ -115,7 +115,7 @@ def whole_adapter(model: Any, wanted: bool) -> Iterator[None]:
                 if wanted:
                     held = model.get_submodule(path)._parameters
                     stack.callback(held.update, {key: weight})
-                    held[key] = Rows(weight).joined(pieces).cpu()
+                    held[key] = RowShard(weight).merge(pieces).cpu()
         yield
 
 
@@ -156,7 +156,7 @@ class FSDP2(ShardedStrategy):
 
     def shard_specs(self, model: nn.Module) -> dict[Tensor, ShardSpec]:
         named = model.named_parameters()
-        return {weight: Rows(weight) for name, weight in named if ".lora_" in name and is_sharded(weight)}
+        return {weight: RowShard(weight) for name, weight in named if ".lora_" in name and is_sharded(weight)}
 
     def local_tensor(self, shard: Tensor) -> Tensor:
         return _padded(shard)
@@ -180,4 +180,4 @@ def _trained_whole(model: nn.Module) -> list[Tensor]:
 def _keep_own_rows(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for name, weight in model.named_parameters(prefix.rstrip(".")):
         if name in state and is_sharded(weight) and not is_sharded(state[name]) and state[name].shape == weight.shape:
-            state[name] = Rows(weight).of(state[name])
+            state[name] = RowShard(weight).shard(state[name])

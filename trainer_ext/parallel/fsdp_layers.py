@@ -90,7 +90,7 @@ def _in_place_of_hooks(
 
 
 @contextmanager
-def layer_by_layer(model: nn.Module) -> Iterator[None]:
+def unsharded_per_layer(model: nn.Module) -> Iterator[None]:
     """For a forward with no gradients that may raise midway, which FSDP would not get over. All processes run it."""
     layers = [layer for layer in sharded_layers(model) if not layer.shard.gathered]
     with _in_place_of_hooks(layers, lambda layer: layer.unshard(), lambda layer: layer.reshard()):
@@ -98,7 +98,7 @@ def layer_by_layer(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def gathered(model: Any) -> Iterator[None]:
+def unsharded(model: Any) -> Iterator[None]:
     """Within this, a process holds all the weights and runs forwards without the others. All of them enter it."""
     layers = [layer for layer in sharded_layers(model) if not layer.shard.gathered]
     if layers:

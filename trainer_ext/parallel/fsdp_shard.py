@@ -11,10 +11,12 @@ from ..errors import InputError
 from ..layers.quantized_tensor import QuantizedTensor
 from .fsdp_layers import Codes, Shard
 
-UNREAD = "_unread_weights"  # On a model: (module, function) pairs, each of which reads one weight of the module.
+DEFERRED_READS = (
+    "_unread_weights"  # On a model: (module, function) pairs, each of which reads one weight of the module.
+)
 
 
-def decoder_layers(model: Any) -> list[Any]:
+def fsdp_units(model: Any) -> list[Any]:
     """Every forward runs each of these once, as FSDP needs. A vision tower's layers are not among them."""
     layers: list[Any] = []
     inside: set[nn.Module] = set()
@@ -34,7 +36,7 @@ def shard(model: Any, device: torch.device) -> None:
     from torch.distributed.fsdp import fully_shard
 
     base, mesh = model.get_base_model(), DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-    unread, layers = vars(base).pop(UNREAD, []), decoder_layers(base)
+    unread, layers = vars(base).pop(DEFERRED_READS, []), fsdp_units(base)
     for layer in layers:
         inside = set(layer.modules())
         for read in (read for module, read in unread if module in inside):

@@ -10,8 +10,8 @@ from ..errors import InputError
 from ..layers.expert_group import ExpertGroup
 from ..layers.experts import expert_count, expert_group_of, experts_modules, weight_names
 from ..layers.lora import ParamWrapper, use_our_lora
-from ..layers.quantized_tensor import QuantizedTensor
-from ..loading.quantize import Slot, joined, some_of
+from ..layers.parameter_ref import ParameterRef
+from ..layers.quantized_tensor import QuantizedTensor, select_experts, stack_weights
 from ..log import log_once
 
 
@@ -28,22 +28,22 @@ def check_divisible(model: nn.Module, size: int) -> None:
             raise InputError(f"{type(module).__name__} has a norm for each expert, so it cannot be divided.")
 
 
-def divide(model: nn.Module, expert_group: ExpertGroup, counts: list[int], from_checkpoint: bool) -> None:
+def shard_experts(model: nn.Module, expert_group: ExpertGroup, counts: list[int], from_checkpoint: bool) -> None:
     """`counts` are each layer's experts in all. Weights that were loaded divided stay as they are."""
     for (path, module), count in zip(experts_modules(model), counts, strict=True):
         own, names = expert_group.local_experts(count), weight_names(module)
         for name in (*names, *(f"{name}_bias" for name in names if module.has_bias)):
-            whole, slot = getattr(module, name), Slot.of(model, f"{path}.{name}")
+            whole, slot = getattr(module, name), ParameterRef.of(model, f"{path}.{name}")
             if len(whole) != count:
                 continue
             if from_checkpoint and name in names:
                 log_once(f"Every process reads all the experts before it drops the others': {name} is rearranged.")
             if isinstance(whole, QuantizedTensor):
-                copy = joined([some_of(whole.stored, own)], count // expert_group.size, whole.device)
+                copy = stack_weights([select_experts(whole.stored, own)], count // expert_group.size, whole.device)
                 slot.part(own).hold(copy, whole.fp8_activations)
             else:
                 setattr(module, name, nn.Parameter(whole.detach()[own].clone(), requires_grad=False))
-        vars(module)["expert_group"] = expert_group
+        module.expert_group = expert_group
     use_our_lora(model)
     for wrapper in (each for each in model.modules() if isinstance(each, ParamWrapper)):
         wrapper.num_experts //= expert_group.size
@@ -51,7 +51,7 @@ def divide(model: nn.Module, expert_group: ExpertGroup, counts: list[int], from_
             wrapper.drop_others(adapter)
 
 
-def adapt_own_experts(config: PeftConfig, model: nn.Module) -> None:
+def register_sharded_lora(config: PeftConfig, model: nn.Module) -> None:
     """Have PEFT build our wrapper, which knows that the experts are divided."""
     if isinstance(config, LoraConfig) and expert_group_of(model).size > 1:
         config._register_custom_module({type(module): ParamWrapper for _, module in experts_modules(model)})

@@ -52,9 +52,9 @@ class ParallelStrategy:
 class ShardSpec(Protocol):
     """How one weight is divided among the processes."""
 
-    def of(self, whole: Tensor) -> Tensor: ...
+    def shard(self, whole: Tensor) -> Tensor: ...
 
-    def joined(self, pieces: Tensor) -> Tensor: ...
+    def merge(self, pieces: Tensor) -> Tensor: ...
 
 
 class ShardedStrategy(ParallelStrategy, ABC):
@@ -101,11 +101,13 @@ class ShardedStrategy(ParallelStrategy, ABC):
     def load_optimizer_state(self, model: nn.Module, optimizer: Optimizer, path: Path) -> None:
         """Load this process's shards from a file with the state of the whole adapter."""
         whole = torch.load(path, "cpu", weights_only=True, mmap=True)
-        optimizer.load_state_dict(self._map_optimizer_state(model, optimizer, whole, lambda spec, full: spec.of(full)))
+        optimizer.load_state_dict(
+            self._map_optimizer_state(model, optimizer, whole, lambda spec, full: spec.shard(full))
+        )
 
     def _gather(self, spec: ShardSpec, shard: Tensor) -> Tensor | None:
         pieces = all_gather(self.local_tensor(shard), self.group)
-        return spec.joined(pieces).cpu() if self.args.should_save else None
+        return spec.merge(pieces).cpu() if self.args.should_save else None
 
     def _map_optimizer_state(
         self,

@@ -23,7 +23,7 @@ from ..errors import InputError
 from ..log import logger
 from ..redaction import redact_url
 from .recipe import DatasetSource, Recipe
-from .settings import beside
+from .settings import find_near
 
 Data: TypeAlias = Dataset | IterableDataset
 
@@ -48,7 +48,7 @@ def load_datasets(recipe: Recipe, method: str) -> tuple[Data, Data | None]:
         if evaluates and evaluation is None and not script.eval_dataset_name:
             raise InputError("`eval_strategy` is set with `datasets`. Set `test_split_size` or `eval_dataset_name`.")
     else:
-        path = beside(script.dataset_name, recipe.path)
+        path = find_near(script.dataset_name, recipe.path)
         if evaluates and path and path.is_file() and not script.eval_dataset_name:
             raise InputError("`eval_strategy` is set and `dataset_name` is one file. Set `eval_dataset_name` too.")
         train = load(script.dataset_name, script.dataset_train_split)
@@ -114,7 +114,7 @@ def _chain(parts: list[Data], blank: dict[str, None]) -> Iterator[dict[str, obje
 
 def load_source(source: DatasetSource, columns: Columns, recipe: Path | None, streaming: bool = False) -> Data:
     """Load one split. A file is one split, whatever the split is called."""
-    path = beside(source.path, recipe)
+    path = find_near(source.path, recipe)
     if path is None and (source.path.lower().endswith(SUFFIXES) or source.path.startswith(("/", ".", "~"))):
         raise InputError(f"The data file {source.path} does not exist.")
     if path and path.is_file():

@@ -13,7 +13,7 @@ from ..configs import GRPOConfig, ModelConfig, SFTConfig
 from ..errors import InputError
 from ..loading.adapters import is_adapter
 from .environment import read_environment
-from .settings import COMMAND_LINE, Given, beside
+from .settings import COMMAND_LINE, Given, find_near
 from .typed import build, typed_values
 
 # A recipe's LoRA keys, and their names in a saved adapter's config.
@@ -100,7 +100,7 @@ class Recipe:
             values["env"] = list(read_environment(given["env"]))
         _refuse_remote_code(values, given)
         if values.get("adapter"):
-            values["adapter"] = str(beside(values["adapter"], path) or values["adapter"])
+            values["adapter"] = str(find_near(values["adapter"], path) or values["adapter"])
         if not values.get("model_name_or_path"):
             raise InputError(f"{place}: `model_name_or_path` is missing.")
         model = build(ModelConfig, values, place)

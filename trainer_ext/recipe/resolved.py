@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from ..redaction import redact
 from .recipe import Recipe
-from .settings import beside
+from .settings import find_near
 from .yaml_loader import plain_scalar
 
 RESOLVED_RECIPE = "resolved_recipe.yaml"
@@ -49,7 +49,7 @@ def resolved_text(recipe: Recipe) -> str:
     """Return the recipe as YAML, with its data and adapter named so that they are found from any folder."""
 
     def absolute(name: str) -> str:
-        path = beside(name, recipe.path)
+        path = find_near(name, recipe.path)
         return str(path.absolute()) if path else name
 
     values = dict(recipe.values)

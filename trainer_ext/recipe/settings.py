@@ -39,7 +39,7 @@ def find_file(name: str, shipped: Path = SHIPPED, suffix: str = ".yaml") -> Path
     raise InputError(f"There is no file {name}. Shipped ones: {names}.")
 
 
-def beside(name: str, file: Path | None) -> Path | None:
+def find_near(name: str, file: Path | None) -> Path | None:
     """Find a path that a settings file names, in the working folder or else in the file's own."""
     places = [os.path.expanduser(name)]
     if file:

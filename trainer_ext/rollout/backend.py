@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import nn
 
 from ..layers.experts import expert_group_of
-from ..parallel.fsdp_layers import gathered
+from ..parallel.fsdp_layers import unsharded
 from .generate import complete
 from .rollout_model import LayerRunner
 from .sequence import SamplingParams, Sequence
@@ -55,7 +55,7 @@ class EngineBackend:
     @contextmanager
     def generation_batch(self, sample_prompt: Callable[[], list[int]]) -> Iterator[None]:
         try:
-            with gathered(self.model):
+            with unsharded(self.model):
                 yield
         finally:
             if self.cache:  # No cache outlives the weights that made it.

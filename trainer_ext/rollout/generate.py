@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from ..errors import InputError
 from ..log import log_once
 from ..models.inspection import base_model, vocab_size_of
-from ..parallel.fsdp_layers import gathered
+from ..parallel.fsdp_layers import unsharded
 from .hf_generate import hf_generate
 from .options import explicit_options, max_tokens_for, model_options, number_option, sampling_params, validate_prompts
 from .rollout_model import LayerRunner
@@ -60,7 +60,7 @@ def generate(
             Sequence(prompt, derive_seed(int(seed), index), max_tokens_for(model, prompt, options))
             for index, prompt in enumerate(prompt for prompt in prompts for _ in range(copies))
         ]
-        with gathered(model):
+        with unsharded(model):
             if sequences:
                 complete(model, sequences, params, kv_cache_dtype)
     return Generation([each.output_ids for each in sequences], [each.logprobs for each in sequences])

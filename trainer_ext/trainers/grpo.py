@@ -28,7 +28,7 @@ from ..scoring.fused_lm_head import add_fused_lm_head
 from .checks import without_long_prompts
 from .grpo_checks import check_grpo
 from .grpo_resume import GRPOResume
-from .hf_hooks import bound, default_output_dir
+from .hf_hooks import bind_arguments, default_output_dir
 from .importance_sampling import ImportanceWeights
 from .microbatches import ROUTES, Batch, regroup_by_prompt
 from .mismatch import log_mismatch, loss_mask, usable_logprobs
@@ -52,7 +52,7 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = bound(trl.GRPOTrainer.__init__, args, kwargs)
+        given = bind_arguments(trl.GRPOTrainer.__init__, args, kwargs)
         config = given["args"] or GRPOConfig(default_output_dir(given["model"], "GRPO"))
         given["args"] = config
         params = check_grpo(config, given)

@@ -50,7 +50,7 @@ from .step_metrics import GradientGuard, StepTimer
 MAX_SECONDS_TO_FINISH_STEP = 10.0
 
 
-def bound(function: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind_arguments(function: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return a constructor's arguments by name, defaults included."""
     call = inspect.signature(function).bind(None, *args, **kwargs)
     call.apply_defaults()

@@ -21,14 +21,14 @@ from ..models.inspection import context_length
 from ..scoring.forward import ScoringOptions
 from ..scoring.fused_lm_head import add_fused_lm_head
 from .checks import SFT_CHOICES, check_arguments, check_columns
-from .hf_hooks import TrainerBase, bound, default_output_dir
+from .hf_hooks import TrainerBase, bind_arguments, default_output_dir
 
 
 class SFTTrainer(TrainerBase, trl.SFTTrainer):
     """Takes the arguments of `trl.SFTTrainer`, with the same meaning."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = bound(trl.SFTTrainer.__init__, args, kwargs)
+        given = bind_arguments(trl.SFTTrainer.__init__, args, kwargs)
         config = given["args"] or SFTConfig(default_output_dir(given["model"], "SFT"))
         if isinstance(config, TrainingArguments) and not isinstance(config, trl.SFTConfig):
             config = SFTConfig(**{**config.to_dict(), "hub_token": config.hub_token})

@@ -12,7 +12,7 @@ from ..kernels.gemm.dispatch import begin_gemm
 from ..kernels.moe.permute import SortedTokens, moe_permute
 from ..kernels.operands import DeviceInfo, Lora, Projection, Weight
 from ..kernels.quant.quant_ref import dequantize, fake_quantize_activations, quantize
-from ..loading.quantize import joined
+from ..layers.quantized_tensor import stack_weights
 from ..platforms.capabilities import capability
 from ..platforms.device import detect
 from .candidates import LORA_RANK
@@ -67,7 +67,7 @@ class GemmBenchmark:
         self.projections = []
         for _ in range(copies):
             experts = (matrices[expert % DISTINCT_MATRICES] for expert in range(num_experts))
-            weight = joined(experts, num_experts, device)
+            weight = stack_weights(experts, num_experts, device)
             lora_a = self._random(num_experts, LORA_RANK, columns)
             lora_b = self._random(num_experts, LORA_RANK, rows)
             self.projections.append(Projection(weight, Lora(lora_a, lora_b, 1.0)))

@@ -7,7 +7,8 @@ from transformers import PreTrainedModel
 from ..kernels.gemm.config import LayerShape
 from ..kernels.operands import Activation
 from ..layers.experts import is_experts
-from ..loading.quantize import Slot, kernel_weights
+from ..layers.parameter_ref import ParameterRef
+from ..loading.quantize import kernel_weights
 from ..loading.source import experts_per_token
 from ..models.patch import fused_activation
 from ..parallel.shard_experts import check_divisible
@@ -34,7 +35,7 @@ def layers_of(model: PreTrainedModel, formats: dict[str, str], ranks: int = 1) -
     found = {}
     for name in kernel_weights(model):
         format = table_format(formats.get(name, "bf16"), model.dtype)
-        slot = Slot.of(model, name)
+        slot = ParameterRef.of(model, name)
         count, rows, columns = slot.stack_shape
         if not is_experts(slot.module):
             layer = Layer(LayerShape(0, rows, columns, format))

@@ -14,7 +14,7 @@ from peft import PeftModel
 from ...export.vllm import write_for_vllm
 from ...layers.experts import experts_modules
 from ...models.inspection import has_dropout
-from ...parallel.fsdp import whole_adapter
+from ...parallel.fsdp import unsharded_adapter
 from ..sequence import SamplingParams, Sequence
 from .colocate import VLLMColocatedEngine
 from .policy_check import MAX_KL, PolicyCheck
@@ -91,7 +91,7 @@ class VLLMBackend:
         sends = is_colocated or self.accelerator.is_main_process
         name = ""
         with ExitStack() as stack:
-            with whole_adapter(self.model, sends):
+            with unsharded_adapter(self.model, sends):
                 if sends:
                     self.output_dir.mkdir(parents=True, exist_ok=True)
                     folder = Path(stack.enter_context(TemporaryDirectory(prefix="for-vllm-", dir=self.output_dir)))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...errors import ServerError
 from ...log import log_once
-from ...parallel.fsdp_layers import layer_by_layer
+from ...parallel.fsdp_layers import unsharded_per_layer
 from ...parallel.fsdp_shard import is_sharded
 from ...scoring.forward import ScoringOptions, score_completions
 from ...scoring.mismatch import token_kl
@@ -132,7 +132,7 @@ class PolicyCheck:
         training = self.model.training
         try:
             base = self.model.eval().get_base_model()
-            with layer_by_layer(base):
+            with unsharded_per_layer(base):
                 scores = score_completions(base, probe.input_ids, mask, probe.logprobs.shape[1], options)
         finally:
             self.model.train(training)

@@ -1,23 +1,22 @@
-"""Jobs that must end the same under FSDP2 as in one process. Usage, under a launcher: sharded_jobs.py JOB ..."""
+"""Jobs that must end the same under FSDP2 as in one process. Usage, under a launcher: fsdp_jobs.py JOB ..."""
 
 import sys
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-import divided_jobs
 import pytest
 import torch
-import vllm_stand_in
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list
 from datasets import Dataset
-from divided_jobs import ADAM, ADAPTER, PATCHES, RANK, RANKS, grpo, sft
-from tiny import exchanges, logged, tiny, token_lists
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from support import expert_parallel_jobs, vllm_stand_in
+from support.expert_parallel_jobs import ADAM, ADAPTER, PATCHES, RANK, RANKS, grpo, sft
+from support.tiny import exchanges, logged, tiny, token_lists
 from trainer_ext import generate
 from trainer_ext.parallel import fsdp_layers as shards
 from trainer_ext.parallel import fsdp_shard as shard
@@ -49,7 +48,7 @@ def on_a_server(job):
     return grpo(job, "qwen3_moe", use_vllm=True, vllm_mode="server", vllm_server_base_url=url)
 
 
-TRAINERS = divided_jobs.TRAINERS | {
+TRAINERS = expert_parallel_jobs.TRAINERS | {
     "bf16": lambda job: sft(job, "qwen3_moe", model_init_kwargs={"dtype": "bfloat16"}, bf16=True, max_steps=1),
     "fp8_grpo": lambda job: grpo(job, "fp8", gradient_accumulation_steps=2, activation_checkpointing=False),
     "latent": lambda job: grpo(job, tiny("deepseek_v3"), weight_format="fp8"),

@@ -10,7 +10,7 @@ import transformers
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from support.parity import check_logits_and_gradients
-from tiny import (
+from support.tiny import (
     DEVICE,
     adapter_weights,
     even_share,

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from kernel_cases import CHIP, DEVICE, DTYPES, TOLERANCE, error
+from support.kernel_cases import DEVICE, DEVICE_INFO, DTYPES, TOLERANCE, relative_error
 
 from trainer_ext.kernels.attention import paged_ref, varlen
 from trainer_ext.kernels.attention.kv_cache import AttentionMetadata, KVCachePool, LayerCacheSpec, block_id_dtype
@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from trainer_ext.kernels.attention import paged
 
 SCALE = 0.2
-kernel = partial(paged.paged_attention, chip=CHIP)
+kernel = partial(paged.paged_attention, device_info=DEVICE_INFO)
 both = pytest.mark.parametrize("attention", [kernel, paged_ref.paged_attention], ids=["triton", "reference"])
 as_int = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
 
@@ -54,7 +54,7 @@ def prefill_then_decode(attention, dtype, cache_dtype=None, window=None, sinks=N
         *inputs, outputs = map(torch.cat, zip(*pieces, strict=True))
         actual = attention(*inputs, pool, layer, metadata, SCALE, window, sinks)
         assert actual.isfinite().all()
-        worst = max(worst, error(actual, outputs))
+        worst = max(worst, relative_error(actual, outputs))
     return worst
 
 
@@ -99,7 +99,9 @@ def test_cascade_attention(dtype, window, max_small_batch, monkeypatch):
     last = [torch.stack([qkv[part][-1] for qkv in sequences]) for part in range(3)]
     sinks = torch.randn(6, device=DEVICE)
     actual = kernel(*last, pool, layer, metadata, SCALE, window, sinks)
-    assert error(actual, torch.stack([expected(*qkv, window, sinks)[-1] for qkv in sequences])) < TOLERANCE[dtype]
+    assert (
+        relative_error(actual, torch.stack([expected(*qkv, window, sinks)[-1] for qkv in sequences])) < TOLERANCE[dtype]
+    )
 
 
 def test_an_fp8_cache_in_the_reference():
@@ -137,7 +139,7 @@ def test_varlen_attention_with_a_shared_prefix_and_its_gradients(attention, dtyp
     grad = torch.randn_like(wanted)
     actual = attention(*inputs, metadata, SCALE, window, 0.0)
     results = [(out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))) for out in (actual, wanted)]
-    assert max(map(error, *results)) < TOLERANCE[dtype]
+    assert max(map(relative_error, *results)) < TOLERANCE[dtype]
 
 
 def largest_allocation(work):

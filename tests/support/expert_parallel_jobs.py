@@ -1,4 +1,4 @@
-"""Jobs that must end the same however the experts are divided. Usage, under a launcher: divided_jobs.py SIZE JOB ..."""
+"""Jobs that must end the same however the experts are divided. Usage: expert_parallel_jobs.py SIZE JOB ..."""
 
 import os
 import sys
@@ -11,11 +11,11 @@ import pytest
 import torch
 from datasets import Dataset
 from test_tools import look_up, parse_response
-from tiny import chat_tokenizer, even_share, exchanges, logged, lora, pair, prompts, settings, tiny, tokenizer
 
+from support.tiny import chat_tokenizer, even_share, exchanges, logged, lora, pair, prompts, settings, tiny, tokenizer
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from trainer_ext.cli import main
-from trainer_ext.loading.quantize import Slot
+from trainer_ext.cli.main import main
+from trainer_ext.layers.parameter_ref import ParameterRef
 from trainer_ext.rollout.model_runner import Decoder
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -105,8 +105,8 @@ def expert_bytes(model):
 
 
 def train(job):
-    held, hold = [], Slot.hold_floats
-    with patch.object(Slot, "hold_floats", lambda slot, stack: held.append(len(stack)) or hold(slot, stack)):
+    held, hold = [], ParameterRef.hold_floats
+    with patch.object(ParameterRef, "hold_floats", lambda slot, stack: held.append(len(stack)) or hold(slot, stack)):
         trainer = TRAINERS[job](job)
     assert trainer.args.world_size == RANKS
     with PATCHES.get(job, nullcontext)():

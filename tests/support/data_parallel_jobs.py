@@ -1,4 +1,4 @@
-"""SGD steps of each trainer on the same batches, in however many processes. Usage: two_ranks.py FOLDER JOB ..."""
+"""SGD steps of each trainer on the same batches, in any process count. Usage: data_parallel_jobs.py FOLDER JOB ..."""
 
 import os
 import signal
@@ -12,11 +12,11 @@ from unittest.mock import patch
 import pytest
 import torch
 from datasets import Dataset
-from support import runs
-from support.runs import assert_same_weights, checkpoints, fail, finished, send
-from tiny import adapter_weights, even_share, exchanges, lora, prompts, settings, tiny, tokenizer
 from transformers import TrainerCallback, TrainerState
 
+from support import runs
+from support.runs import assert_same_weights, checkpoints, fail, finished, send
+from support.tiny import adapter_weights, even_share, exchanges, lora, prompts, settings, tiny, tokenizer
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trainer_ext.errors import InputError, RewardError
 from trainer_ext.parallel import ranks

@@ -1,4 +1,4 @@
-"""One process of a launch that fits on one GPU. Usage: one_card_jobs.py MODE BACKEND MODEL SECONDS JOB ..."""
+"""One process of a launch that fits on one GPU. Usage: one_gpu_jobs.py MODE BACKEND MODEL SECONDS JOB ..."""
 
 import faulthandler
 import sys
@@ -9,12 +9,12 @@ if __name__ == "__main__":
 
 from unittest.mock import patch
 
-import divided_jobs
 import torch
-from divided_jobs import RANK, RANKS, expert_bytes, grpo, sft
-from tiny import DEVICE, forward_logprobs, logged, token_lists
 from torch import distributed as dist
 
+from support import expert_parallel_jobs
+from support.expert_parallel_jobs import RANK, RANKS, expert_bytes, grpo, sft
+from support.tiny import DEVICE, forward_logprobs, logged, token_lists
 from trainer_ext import generate
 from trainer_ext.parallel import expert_group as expert_group
 from trainer_ext.parallel.fsdp_layers import sharded_layers
@@ -59,7 +59,7 @@ def train(job, model, backend):
 
 def main(mode, backend, model, _, *jobs):
     if mode == "expert":
-        divided_jobs.SIZE = RANKS
+        expert_parallel_jobs.SIZE = RANKS
         # The product needs no group for one process. With one, NCCL's exchanges go into the graphs all the same.
         if RANKS == 1:
             base.peers_for = lambda given: expert_group.Group(1, given["args"].device)
