@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.checkpoints import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
 from support.tiny import lora, saved, tiny
-from test_quantized import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
 from workload import qwen3_30b_config
 
 from trainer_ext import apply_safe_defaults, load_model

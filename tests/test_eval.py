@@ -8,38 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support.tiny import DEVICE, forward_logprobs, lora, pair, saved, stock_greedy, tiny, token_lists, tokenizer, words
+from support.gates import TASKS, stock  # noqa: F401
+from support.tiny import DEVICE, forward_logprobs, lora, saved, stock_greedy, tiny, token_lists, tokenizer, words
 
 from trainer_ext import load_model
 from trainer_ext.cli.main import main
 from trainer_ext.evaluation.gate import GATES, gate_files, read_gate
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the eval extra")
-
-TASKS = {
-    "say": {
-        "output_type": "generate_until",
-        "doc_to_target": "answer",
-        "metric_list": [{"metric": "exact_match"}],
-        "generation_kwargs": {"until": ["w7"], "max_gen_toks": 6, "do_sample": False},
-    },
-    "pick": {
-        "output_type": "multiple_choice",
-        "doc_to_choice": "choices",
-        "doc_to_target": 0,
-        "metric_list": [{"metric": "acc"}],
-    },
-    "guess": {
-        "output_type": "loglikelihood",
-        "doc_to_target": " {{answer}}",
-        "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}],
-    },
-    "read": {
-        "output_type": "loglikelihood_rolling",
-        "doc_to_target": "question",
-        "metric_list": [{"metric": "bits_per_byte"}],
-    },
-}
 
 
 @pytest.fixture(autouse=True)
@@ -48,26 +24,6 @@ def only_local_tasks(monkeypatch):
     from trainer_ext.evaluation import tasks
 
     monkeypatch.setattr(tasks, "TaskManager", partial(tasks.TaskManager, include_defaults=False))
-
-
-@pytest.fixture
-def stock(tmp_path, monkeypatch):
-    """Every second answer is what the adapted model says."""
-    monkeypatch.chdir(tmp_path)
-    saved("model")
-    ours, stock = pair()
-    ours.save_pretrained("adapter")
-    Path("tasks").mkdir()
-    with open("tasks/rows.jsonl", "w") as file:
-        for index, ids in enumerate(token_lists(*range(3, 15))):
-            answer = words(stock_greedy(stock, ids, 6)).partition("w7")[0] if index % 2 else "w9"
-            choices = [answer.strip() or "w7", "w10 w11 w12 w13 w14 w15", "w12"]
-            print(json.dumps({"question": words(ids), "answer": answer or "w7", "choices": choices}), file=file)
-    for name, task in TASKS.items():
-        data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "tasks/rows.jsonl")}}}
-        text = {"task": name, "test_split": "test", "doc_to_text": "question", **data, **task}
-        Path(f"tasks/{name}.yaml").write_text(yaml.safe_dump(text))
-    return stock.eval()
 
 
 def gate(scores, *flags, **keys):
@@ -79,7 +35,7 @@ def gate(scores, *flags, **keys):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_fewshot": 2, "apply_chat_template": True, "fewshot_as_multiturn": True}])
-def test_scores_equal_those_of_the_hf_backend(stock, options):
+def test_scores_equal_those_of_the_hf_backend(stock, options):  # noqa: F811
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
@@ -95,7 +51,7 @@ def test_scores_equal_those_of_the_hf_backend(stock, options):
     assert {(each["task"], each["metric"]): each["measured"] for each in scores} == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_miss_fails_the_gate(stock, capsys):
+def test_a_miss_fails_the_gate(stock, capsys):  # noqa: F811
     assert gate({("say", "exact_match,none"): 0.3}) == 0
     assert gate({("say", "exact_match,none"): 0.9}) == 1
     assert "say exact_match,none: expected 0.9, measured" in capsys.readouterr().out
@@ -116,7 +72,7 @@ def test_a_miss_fails_the_gate(stock, capsys):
         (("say", "exact_match,none"), {"gen_kwargs": "max_gen_toks=0"}, "max_gen_toks must be"),
     ],
 )
-def test_what_is_unknown_is_named_before_the_model_loads(stock, name, keys, cause, capsys):
+def test_what_is_unknown_is_named_before_the_model_loads(stock, name, keys, cause, capsys):  # noqa: F811
     assert gate({name: 0.5}, model_name="./missing", **keys) == 2
     assert cause in capsys.readouterr().err
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.checkpoints import assert_trains_like, write
 from support.tiny import tiny
-from test_quantized import assert_trains_like, write
 from torch import nn
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
