@@ -45,10 +45,20 @@ def pretrained(seed: int):
     """On the CPU."""
     torch.manual_seed(seed)
     config = Qwen3MoeConfig(
-        vocab_size=16, hidden_size=128, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, head_dim=32,
-        num_experts=8, num_experts_per_tok=2, moe_intermediate_size=128, norm_topk_prob=True, pad_token_id=PAD,
-        eos_token_id=EOS, bos_token_id=None,
-    )  # fmt: skip
+        vocab_size=16,
+        hidden_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=128,
+        norm_topk_prob=True,
+        pad_token_id=PAD,
+        eos_token_id=EOS,
+        bos_token_id=None,
+    )
     model, rng = AutoModelForCausalLM.from_config(config, experts_implementation="eager"), random.Random(seed)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-4)
     while accuracy(model) < PARTLY_RIGHT:
@@ -88,19 +98,35 @@ def grpo(model, stack: str, seed: int, steps: int, rows: int = 256, **extra: obj
     model = copy.deepcopy(model).to(DEVICE, torch.bfloat16 if half else torch.float32)
     model.set_experts_implementation("grouped_mm" if half else "eager")
     trainer = library.GRPOTrainer(
-        model, is_sorted, train_dataset=Dataset.from_dict({"prompt": [" ".join(map(str, x)) + " =" for x in lists]}),
+        model,
+        is_sorted,
+        train_dataset=Dataset.from_dict({"prompt": [" ".join(map(str, x)) + " =" for x in lists]}),
         processing_class=PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<eos>"),
         peft_config=LoraConfig(
-            r=16, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+            r=16,
+            lora_alpha=32,
+            target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
             target_parameters=["experts.gate_up_proj", "experts.down_proj"],
         ),
         args=library.GRPOConfig(
-            tempfile.mkdtemp(), max_steps=steps, per_device_train_batch_size=rows, num_generations=8, seed=seed,
-            max_completion_length=DIGITS + 1, learning_rate=5e-4, logging_steps=1, save_strategy="no", bf16=half,
-            use_cpu=not half, report_to="none", disable_tqdm=True, activation_checkpointing=False, **extra,
+            tempfile.mkdtemp(),
+            max_steps=steps,
+            per_device_train_batch_size=rows,
+            num_generations=8,
+            seed=seed,
+            max_completion_length=DIGITS + 1,
+            learning_rate=5e-4,
+            logging_steps=1,
+            save_strategy="no",
+            bf16=half,
+            use_cpu=not half,
+            report_to="none",
+            disable_tqdm=True,
+            activation_checkpointing=False,
+            **extra,
         ),
         callbacks=[curve := Curve()],
-    )  # fmt: skip
+    )
     trainer.remove_callback(PrinterCallback)
     before = accuracy(trainer.model)
     trainer.train()

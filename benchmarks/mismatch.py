@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 from workload import qwen3_30b
 
 from trainer_ext import load_model
-from trainer_ext.layers.routing_replay import FREE, stacked
+from trainer_ext.layers.forward_batch import UNFORCED, stack_routes
+from trainer_ext.models.inspection import base_model
 from trainer_ext.rollout.generate import complete
 from trainer_ext.rollout.sequence import SamplingParams, Sequence, derive_seed
 from trainer_ext.scoring import forward
@@ -25,11 +26,11 @@ MODES = {
 }
 
 
-def flips_in_effect(routing, recorded, counts):
-    """In place of the trainer's figure, which counts what the router would have chosen."""
-    differs = (stacked(routing.chosen).sort().values != recorded.sort().values).any(2).float().mean(1)
-    weights = counts * (recorded[:, 0, 0] != FREE)
-    return (differs * weights).sum() / weights.sum(), None
+def flips_in_effect(routes, rollout_routes, counts):
+    """Count the routes that the update used and the rollout did not. The trainer counts those that it preferred."""
+    differs = (stack_routes(routes.used).sort().values != rollout_routes.sort().values).any(2).float().mean(1)
+    weights = counts * (rollout_routes[:, 0, 0] != UNFORCED)
+    return forward.RoutingMetrics((differs * weights).sum() / weights.sum(), None)
 
 
 @torch.no_grad()
@@ -39,17 +40,19 @@ def measure(model, prompts: list[list[int]], group: int, length: int, cache: str
         for i, prompt in enumerate(prompts)
         for copy in range(group)
     ]
-    complete(model, rows, SamplingParams(stop_tokens=stops), cache, record=True, progress=False)
+    complete(model, rows, SamplingParams(stop_token_ids=stops), cache, record_routes=True, progress=False)
     left = max(map(len, prompts))
     ids = torch.full((len(rows), left + length), -1)
     for line, row in zip(ids, rows, strict=True):
-        line[left - len(row.prompt) : left + len(row.tokens)] = torch.tensor([*row.prompt, *row.tokens])
-    ids, cells = ids.to(model.device), []
+        line[left - len(row.prompt_ids) : left + len(row.output_ids)] = torch.tensor([*row.prompt_ids, *row.output_ids])
+    ids = ids.to(model.device)
+    cells = []
     for replay in (False, True):
         routes = [torch.cat(row.routes) for row in rows]
-        scored = forward.score(model, ids.clamp(min=0), ids >= 0, length, pack=True, routes=routes, replay=replay)
+        scoring = forward.ScoringOptions(routes=routes, replay=replay, with_routing_metrics=True)
+        scored = forward.score_completions(base_model(model), ids.clamp(min=0), ids >= 0, length, scoring)
         gaps = scored.logprobs[ids[:, left:] >= 0].double().cpu() - torch.tensor([x for r in rows for x in r.logprobs])
-        cells += [f"{(gaps.expm1() - gaps).mean():.1e}", f"{gaps.abs().max():.3f}", f"{scored.flips:.1%}"]
+        cells += [f"{(gaps.expm1() - gaps).mean():.1e}", f"{gaps.abs().max():.3f}", f"{scored.routing.flips:.1%}"]
     return " | ".join([str(len(gaps)), *cells])
 
 
@@ -63,7 +66,8 @@ if __name__ == "__main__":
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
     options = parser.parse_args()
-    forward._routing_figures, stops = flips_in_effect, ()
+    forward.routing_metrics = flips_in_effect
+    stops = ()
     prompts = torch.randint(100000, (options.prompts, 512), generator=torch.Generator().manual_seed(0)).tolist()
     if options.model:
         tokenizer, lines = AutoTokenizer.from_pretrained(options.model), options.questions.read_bytes().splitlines()

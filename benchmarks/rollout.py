@@ -8,7 +8,7 @@ from workload import BYTES_PER_WEIGHT, GROUP, PROMPT_LENGTH, ceilings, decode_by
 
 from trainer_ext import load_model
 from trainer_ext.rollout.generate import complete
-from trainer_ext.rollout.model_runner import BUCKETS
+from trainer_ext.rollout.model_runner import CAPTURE_SIZES
 from trainer_ext.rollout.sequence import SamplingParams, Sequence
 
 
@@ -18,12 +18,15 @@ def timed(model, lengths: list[int], prompt: int = PROMPT_LENGTH) -> float:
     prompts = [tuple(rng.choices(range(20000, 100000), k=prompt)) for _ in lengths[::GROUP]]
     rows = [
         Sequence(
-            prompts[index // GROUP], index, max(lengths), ended=lambda tokens, length=length: len(tokens) >= length
+            prompts[index // GROUP],
+            index,
+            max(lengths),
+            should_stop=lambda tokens, length=length: len(tokens) >= length,
         )
         for index, length in enumerate(lengths)
     ]
     start = now()
-    complete(model, rows, SamplingParams(), record=True, progress=False)
+    complete(model, rows, SamplingParams(), record_routes=True, progress=False)
     return now() - start
 
 
@@ -39,8 +42,11 @@ def floor_s(lengths: list[int], bandwidth: float) -> float:
 
 def report(name: str, lengths: list[int], seconds: float, bandwidth: float) -> None:
     floor, peak = floor_s(lengths, bandwidth), torch.cuda.max_memory_allocated() / 2**30
-    print(f"{name}: {seconds:.2f} s, {sum(lengths) / seconds:.0f} tokens/s; floor {floor:.2f} s"
-          f" ({seconds / floor:.2f}x); peak {peak:.1f} GiB", flush=True)  # fmt: skip
+    print(
+        f"{name}: {seconds:.2f} s, {sum(lengths) / seconds:.0f} tokens/s; floor {floor:.2f} s"
+        f" ({seconds / floor:.2f}x); peak {peak:.1f} GiB",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":
@@ -51,7 +57,7 @@ if __name__ == "__main__":
     model = load_model(qwen3_30b(options.layers), lora(16), weight_format=options.weight_format)
     print(torch.cuda.get_device_name())
     torch.cuda.reset_peak_memory_stats()
-    for batch in BUCKETS:
+    for batch in CAPTURE_SIZES:
         timed(model, [1] * batch, 1)  # Captures its graph.
     for batch in (1, 8, 64, 256, 512):
         report(f"batch {batch}, 128 tokens each", [128] * batch, timed(model, [128] * batch), bandwidth)

@@ -28,13 +28,23 @@ def step_seconds(stack: str, rows: int, length: int, layers: int) -> tuple[float
     """The median of three steps after the first, and the last one's peak GiB."""
     library = importlib.import_module(stack)
     trainer = library.SFTTrainer(
-        qwen3_30b(layers), processing_class=word_tokenizer(), peft_config=lora(16), callbacks=[watch := Stopwatch()],
+        qwen3_30b(layers),
+        processing_class=word_tokenizer(),
+        peft_config=lora(16),
+        callbacks=[watch := Stopwatch()],
         train_dataset=Dataset.from_dict({"input_ids": torch.randint(20000, 100000, (4 * rows, length)).tolist()}),
         args=library.SFTConfig(
-            tempfile.mkdtemp(), max_steps=4, per_device_train_batch_size=rows, max_length=length, bf16=True,
-            activation_checkpointing=True, save_strategy="no", report_to="none", disable_tqdm=True,
+            tempfile.mkdtemp(),
+            max_steps=4,
+            per_device_train_batch_size=rows,
+            max_length=length,
+            bf16=True,
+            activation_checkpointing=True,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
         ),
-    )  # fmt: skip
+    )
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     trainer.accelerator.free_memory()
@@ -53,5 +63,8 @@ if __name__ == "__main__":
             gc.collect()
             torch.cuda.empty_cache()
             seconds, peak = step_seconds(stack, rows, length, layers)
-            print(f"{rows} x {length} tokens, {stack}: {tokens / seconds:.0f} tokens/s (floor {tokens / floor:.0f});"
-                  f" peak {peak:.1f} GiB", flush=True)  # fmt: skip
+            print(
+                f"{rows} x {length} tokens, {stack}: {tokens / seconds:.0f} tokens/s (floor {tokens / floor:.0f});"
+                f" peak {peak:.1f} GiB",
+                flush=True,
+            )

@@ -20,13 +20,14 @@ from support.tiny import (
     tiny,
     token_lists,
     tokenizer,
-)  # fmt: skip
+)
 
 import trainer_ext
 from trainer_ext import GRPOConfig, GRPOTrainer, load_model
-from trainer_ext.layers import lm_head as head
 from trainer_ext.layers.experts import experts_modules
-from trainer_ext.scoring.forward import score_completions
+from trainer_ext.models.inspection import base_model
+from trainer_ext.scoring import forward
+from trainer_ext.scoring.forward import ScoringOptions, score_completions
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 
@@ -49,9 +50,14 @@ def train_both(folder, make_model, peft_config, **options):
         common = {"num_generations": 4, "max_completion_length": 12, "optim": "sgd", "learning_rate": 0.3}
         config = stack.GRPOConfig(**settings(folder, **{**common, **options}))
         trainer = stack.GRPOTrainer(
-            make_model(), even_share, config, prompts(), processing_class=tokenizer(),
-            peft_config=copy.deepcopy(peft_config), rollout_func=given_completions,
-        )  # fmt: skip
+            make_model(),
+            even_share,
+            config,
+            prompts(),
+            processing_class=tokenizer(),
+            peft_config=copy.deepcopy(peft_config),
+            rollout_func=given_completions,
+        )
         before = {name: p.detach().clone() for name, p in trainer.model.named_parameters() if p.requires_grad}
         trainer.train()
         after = {name: p.detach() for name, p in trainer.model.named_parameters() if name in before}
@@ -72,12 +78,16 @@ def test_each_loss_equals_stock_with_shared_prompts_and_regrouped_rows(tmp_path,
 
 @pytest.mark.parametrize(
     "options",
-    [{"router_aux_loss_coef": 0.5, "per_device_train_batch_size": 8}, {"beta": 0.3, "temperature": 0.7},
-     {"num_iterations": 2, "steps_per_generation": 2}, {"mask_truncated_completions": True, "entropy_coef": 0.1},
-     {"top_entropy_quantile": 0.5, "gradient_accumulation_steps": 2, "pad_to_multiple_of": 16},
-     {"optim": "adamw_torch", "learning_rate": 1e-3, "activation_checkpointing": False}],
+    [
+        {"router_aux_loss_coef": 0.5, "per_device_train_batch_size": 8},
+        {"beta": 0.3, "temperature": 0.7},
+        {"num_iterations": 2, "steps_per_generation": 2},
+        {"mask_truncated_completions": True, "entropy_coef": 0.1},
+        {"top_entropy_quantile": 0.5, "gradient_accumulation_steps": 2, "pad_to_multiple_of": 16},
+        {"optim": "adamw_torch", "learning_rate": 1e-3, "activation_checkpointing": False},
+    ],
     ids=lambda options: next(iter(options)),
-)  # fmt: skip
+)
 def test_three_steps_equal_stock(tmp_path, options):
     torch.testing.assert_close(*train_both(tmp_path, tiny, lora(), **options), atol=3e-5, rtol=2e-4)
 
@@ -101,19 +111,6 @@ def test_without_lora_every_weight_trains_as_in_stock(tmp_path, family):
     torch.testing.assert_close(*train_both(tmp_path, lambda: folder, None, **options), atol=2e-5, rtol=2e-4)
 
 
-@pytest.mark.parametrize("cap", [None, 1.5])
-def test_the_chunked_head_and_all_its_gradients(cap, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
-    layer, hidden = torch.nn.Linear(16, 50, device=DEVICE), torch.randn(300, 16, device=DEVICE, requires_grad=True)
-    targets, pulls = torch.randint(50, (300,), device=DEVICE), list(torch.randn(2, 300, device=DEVICE))
-    logits = 2 * layer(hidden)
-    full = ((cap * (logits / cap).tanh() if cap else logits) / 0.7).log_softmax(1)
-    wanted = full.gather(1, targets[:, None])[:, 0], -(full.exp() * full).sum(1)
-    got = head.token_logprobs(hidden, layer, targets, head.Scaling(2.0, cap, 0.7))
-    results = [(*out, *torch.autograd.grad(out, [hidden, *layer.parameters()], pulls)) for out in (got, wanted)]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
 def test_flash_attention_on_packed_rows_equals_padded_rows(family):
@@ -123,7 +120,7 @@ def test_flash_attention_on_packed_rows_equals_padded_rows(family):
     mask[2, :17], mask[3, 51:] = 0, 0
     results = []
     for pack in (True, False):
-        logprobs = score_completions(model, ids, mask, 20, pack=pack).logprobs
+        logprobs = score_completions(base_model(model), ids, mask, 20, ScoringOptions(pack=pack)).logprobs
         grads = torch.autograd.grad(logprobs.sum(), [p for p in model.parameters() if p.requires_grad])
         results.append((logprobs, torch.cat([grad.flatten() for grad in grads])))
     assert (results[0][0] - results[1][0]).abs().mean() < 0.02
@@ -142,10 +139,21 @@ def test_a_group_runs_its_prompt_once(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"temperature": 0.6}, {"temperature": 1.0}, {"temperature": 1.5}, {"top_k": 2}, {"top_p": 0.5}, {"min_p": 0.2},
-     {"max_completion_length": 2048, "generation_kwargs": {"min_new_tokens": 2048}, "per_device_train_batch_size": 2}],
+    [
+        {"temperature": 0.6},
+        {"temperature": 1.0},
+        {"temperature": 1.5},
+        {"top_k": 2},
+        {"top_p": 0.5},
+        {"min_p": 0.2},
+        {
+            "max_completion_length": 2048,
+            "generation_kwargs": {"min_new_tokens": 2048},
+            "per_device_train_batch_size": 2,
+        },
+    ],
     ids=lambda options: str(next(iter(options.items()))),
-)  # fmt: skip
+)
 def test_the_importance_ratio_is_one(tmp_path, options):
     trainer = build(tmp_path, max_steps=1, **options)
     trainer.train()
@@ -191,7 +199,7 @@ def spy_on_experts(model):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "deepseek_v3", "gpt_oss", "qwen3_next"])
 @pytest.mark.parametrize("replay", [True, False])
-def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family, replay):
+def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family, replay, monkeypatch):
     """The routers' inputs are disturbed in the rollout alone. With replay, that changes weights but no route."""
     model, _ = pair(tiny(family), lora(target_modules=["o_proj"]))
     routers = [m for name, m in model.named_modules() if name.endswith((".gate", ".router"))]
@@ -201,23 +209,24 @@ def test_replay_holds_when_the_routers_have_changed_their_minds(tmp_path, family
     config = GRPOConfig(
         **settings(tmp_path, **options), num_generations=2, max_completion_length=7, routing_replay=replay
     )
-    trainer, calls = GRPOTrainer(model, even_share, config, prompts(), processing_class=tokenizer()), []
-    seen, scored = spy_on_experts(model), trainer._get_per_token_logps_and_entropies
+    trainer = GRPOTrainer(model, even_share, config, prompts(), processing_class=tokenizer())
+    seen = spy_on_experts(model)
+    calls = []
+    routes_by_token = forward.routes_by_token
 
-    def watched(model, ids, mask, completion, *args, **kwargs):
+    def watched(routes, mask, layout, device):
         if torch.is_grad_enabled():
-            calls.append((len(seen), ids, mask, completion, trainer._routes))
-        return scored(model, ids, mask, completion, *args, **kwargs)
+            calls.append((len(seen), mask, layout, routes))
+        return routes_by_token(routes, mask, layout, device)
 
-    trainer._get_per_token_logps_and_entropies = watched
+    monkeypatch.setattr(forward, "routes_by_token", watched)
     trainer.train()
     assert logged(trainer, "mismatch/routing_flips")[0] > 0.3 and len(calls) == 4
-    from trainer_ext.scoring import packing as layout
-
-    for at, ids, mask, completion, routes in calls:
-        tokens = (layout.packed if trainer._packs else layout.padded)(ids, mask, completion)
+    for at, mask, layout, routes in calls:
         assert [len(row) for row in routes] == (mask.sum(1) - 1).tolist() and routes[0].dtype == torch.uint8
-        places = zip(tokens.rows.tolist(), tokens.positions.tolist(), tokens.counts.tolist(), strict=True)
+        rows = layout.sources // mask.shape[1]
+        positions = (mask.cumsum(1) - 1).flatten()[layout.sources]
+        places = zip(rows.tolist(), positions.tolist(), layout.counts.tolist(), strict=True)
         same = [
             seen[at][index].tolist() == sorted(routes[row][position, 0].tolist())
             for index, (row, position, count) in enumerate(places)
@@ -236,12 +245,12 @@ def test_replayed_weights_carry_gradient_and_the_reference_routes_for_itself(tmp
 
     def all_to_the_first_two(texts):
         result = generate(texts)
-        trainer._routes = [torch.zeros_like(row) + torch.arange(2, dtype=row.dtype) for row in trainer._routes]
+        for row in trainer._sampling_policy.routes:
+            row.copy_(torch.arange(2))
         seen.clear()
         return result
 
     seen, trainer._generate = spy_on_experts(model), all_to_the_first_two
-    trainer._packed()
     trainer.train()
     reference, policy, _ = ((ids == torch.arange(2)).all(1).float().mean() for ids in seen)
     assert reference < 0.5 < policy
@@ -277,12 +286,19 @@ def test_a_non_finite_gradient_never_reaches_the_adapter(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     "options",
-    [{"use_transformers_continuous_batching": True}, {"cache_implementation": "static"},
-     {"loss_type": "ppo"}, {"kv_cache_dtype": "int8"}, {"weight_format": "int4"}, {"temperature": 0.0},
-     {"generation_kwargs": {"num_beams": 2}}, {"fp8_activations": True}],
+    [
+        {"use_transformers_continuous_batching": True},
+        {"cache_implementation": "static"},
+        {"loss_type": "ppo"},
+        {"kv_cache_dtype": "int8"},
+        {"weight_format": "int4"},
+        {"temperature": 0.0},
+        {"generation_kwargs": {"num_beams": 2}},
+        {"fp8_activations": True},
+    ],
     ids=lambda options: next(iter(options)),
-)  # fmt: skip
-def test_what_cannot_be_honoured_is_refused_by_name_before_the_weights_load(tmp_path, options):
+)
+def test_what_cannot_be_honored_is_refused_by_name_before_the_weights_load(tmp_path, options):
     folder = saved(tmp_path / "model")
     (tmp_path / "model/model.safetensors").unlink()
     with pytest.raises(ValueError, match=next(iter(options.get("generation_kwargs", options)))):

@@ -1,6 +1,7 @@
-"""Decoder layers played from CUDA graphs, against stock. Without a GPU, `tape.py` stands in for the graphs."""
+"""Decoder layers replayed from CUDA graphs, against stock. Without a GPU, `support/tape.py` stands in for the graphs."""
 
 import gc
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -19,36 +20,47 @@ from support.tiny import (
     tiny,
     token_lists,
     tokenizer,
-)  # fmt: skip
+)
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
-from trainer_ext.cuda_graphs import capture, piecewise, segments
+from trainer_ext.cuda_graphs import piecewise, segments
+from trainer_ext.layers.forward_batch import ForwardBatch, set_forward_batch
 from trainer_ext.models.inspection import base_model
-from trainer_ext.platforms import device, ops
+from trainer_ext.models.specs import SPECS
+from trainer_ext.platforms import memory, ops
 from trainer_ext.rollout.generate import complete
 from trainer_ext.rollout.sequence import SamplingParams, Sequence
-from trainer_ext.scoring.forward import score_tokens
+from trainer_ext.scoring.forward import ScoringOptions, score_completions
+from trainer_ext.trainers import graphs
 
 pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
-def played(monkeypatch):
-    """The number of tokens in each forward that is played, recomputation included."""
+def replayed(monkeypatch):
+    """The number of tokens in each forward that is replayed, recomputation included."""
     if DEVICE.type == "cpu":
-        from tape import Tape
+        from support.tape import Tape
 
-        monkeypatch.setattr(piecewise, "Recorder", Tape)
+        monkeypatch.setattr(piecewise, "GraphCapturer", Tape)
         monkeypatch.setattr(ops, "uses_triton", lambda _: True)
         monkeypatch.setattr(ops, "has_graphs", lambda _: True)
-        monkeypatch.setattr(ops, "_chip", lambda _: DEVICE_INFO)
-        monkeypatch.setattr(ops, "_tiles", ops._tiles.__wrapped__)
-    monkeypatch.setattr(piecewise, "SIZES", (8, 16))
-    counts, play = [], segments.Pieces.through_attention
-    monkeypatch.setattr(
-        segments.Pieces, "through_attention", lambda self, x, *rest: counts.append(len(x)) or play(self, x, *rest)
-    )
+        monkeypatch.setattr(ops, "_device_info", lambda _: DEVICE_INFO)
+        monkeypatch.setattr(ops, "_config_table", ops._config_table.__wrapped__)
+    monkeypatch.setattr(piecewise, "CAPTURE_SIZES", (8, 16))
+    counts = []
+    replay = segments.GraphSegments.replay_forward
+
+    def counted(self, x, *args, **kwargs):
+        counts.append(len(x))
+        return replay(self, x, *args, **kwargs)
+
+    monkeypatch.setattr(segments.GraphSegments, "replay_forward", counted)
     return counts
+
+
+def replaying(runner, model):
+    return set_forward_batch(ForwardBatch(layer_runner=runner), model.config)
 
 
 def checkpointed(family="qwen3_moe", config=None, **changes):
@@ -58,13 +70,14 @@ def checkpointed(family="qwen3_moe", config=None, **changes):
     return *models, piecewise.PiecewiseGraphRunner(training=True)
 
 
-def loss_of(model, rows, length, balance=True):
-    """The first row is padded."""
+def loss_of(model, rows, length, aux_loss=True, runner=None):
+    """The loss of a batch whose first row is padded, with `runner` in place of the layers' forward."""
     ids = torch.tensor(token_lists(*[length] * rows), device=DEVICE)
     mask = torch.ones_like(ids)
     mask[0, -1] = rows == 1
-    extra = {"output_router_logits": True} if balance else {}
-    return model(ids, mask, labels=ids.masked_fill(mask == 0, -100), use_cache=False, **extra).loss
+    extra = {"output_router_logits": True} if aux_loss else {}
+    with replaying(runner, model) if runner else nullcontext():
+        return model(ids, mask, labels=ids.masked_fill(mask == 0, -100), use_cache=False, **extra).loss
 
 
 def gradients(model, loss):
@@ -73,70 +86,74 @@ def gradients(model, loss):
     return loss.detach(), [weight.grad for weight in model.parameters() if weight.requires_grad]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "llama"])
-def test_loss_and_gradients_equal_stock_as_sizes_and_weights_change(family, played):
+@pytest.mark.parametrize("family", [family for family, spec in SPECS.items() if spec.piecewise_graphs])
+def test_loss_and_gradients_equal_stock_as_sizes_and_weights_change(family, replayed):
     routed = family != "llama"
     config = lora(target_modules=["k_proj", "o_proj"], **{} if routed else {"target_parameters": None})
-    ours, stock, recorded = checkpointed(family, config, **{"router_aux_loss_coef": 0.5} if routed else {})
+    ours, stock, runner = checkpointed(family, config, **{"router_aux_loss_coef": 0.5} if routed else {})
     for rows, length in ((2, 4), (1, 5)):
-        with recorded.playing(base_model(ours)):
-            got = gradients(ours, loss_of(ours, rows, length, routed))
+        got = gradients(ours, loss_of(ours, rows, length, routed, runner))
         torch.testing.assert_close(got, gradients(stock, loss_of(stock, rows, length, routed)), atol=2e-5, rtol=1e-4)
         for model in (ours, stock):
             torch.optim.SGD(model.parameters(), lr=0.5).step()
-    assert played == [8] * 4 + [5] * 4
+    assert replayed == [8] * 4 + [5] * 4
 
 
-def test_several_forwards_before_one_backward_of_which_one_is_too_large(played, monkeypatch):
-    monkeypatch.setattr(piecewise, "SIZES", (4, 8))
-    ours, stock, recorded = checkpointed(num_hidden_layers=1)
-    with recorded.playing(base_model(ours)):
-        losses = [sum(loss_of(model, 1, length, False) for length in (3, 9, 6, 2)) for model in (ours, stock)]
+def test_several_forwards_before_one_backward_of_which_one_is_too_large(replayed, monkeypatch):
+    monkeypatch.setattr(piecewise, "CAPTURE_SIZES", (4, 8))
+    ours, stock, runner = checkpointed(num_hidden_layers=1)
+    losses = [
+        sum(loss_of(model, 1, length, False, used) for length in (3, 9, 6, 2))
+        for model, used in ((ours, runner), (stock, None))
+    ]
     torch.testing.assert_close(*map(gradients, (ours, stock), losses), atol=2e-5, rtol=1e-4)
-    assert played == [3, 6, 2, 2, 6, 3]
+    assert replayed == [3, 6, 2, 2, 6, 3]
 
 
 def test_a_change_of_scale_or_a_broken_step_leaves_nothing_behind():
-    ours, stock, recorded = checkpointed(num_hidden_layers=1)
-    with recorded.playing(base_model(ours)):
-        broken = torch.full((1, 8, 64), torch.nan, device=DEVICE)
+    ours, stock, runner = checkpointed(num_hidden_layers=1)
+    broken = torch.full((1, 8, 64), torch.nan, device=DEVICE)
+    with replaying(runner, ours):
         ours(inputs_embeds=broken, use_cache=False).logits.sum().backward()
-        for _ in range(2):
-            results = [gradients(model, loss_of(model, 1, 5, False)) for model in (ours, stock)]
-            torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
-            for module in (*ours.modules(), *stock.modules()):
-                if hasattr(module, "scale_layer"):
-                    module.scale_layer(2)
+    for _ in range(2):
+        got = gradients(ours, loss_of(ours, 1, 5, False, runner))
+        torch.testing.assert_close(got, gradients(stock, loss_of(stock, 1, 5, False)), atol=2e-5, rtol=1e-4)
+        for module in (*ours.modules(), *stock.modules()):
+            if hasattr(module, "scale_layer"):
+                module.scale_layer(2)
 
 
-def test_packed_rows_on_given_routes(played):
-    ours, _, recorded = checkpointed()
+def test_packed_rows_on_given_routes(replayed):
+    ours, _, runner = checkpointed()
     ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 10, 0]], device=DEVICE)
     routes = [torch.rand(length, 2, 4).topk(2).indices.byte() for length in (4, 3)]
 
-    def results():
-        scored = score_tokens(ours, ids, ids > 0, 2, pack=True, routes=routes, balance=True)
-        return scored.flips, scored.load, gradients(ours, scored.logprobs.sum() + scored.balance_loss)
+    def results(layer_runner):
+        options = ScoringOptions(
+            routes=routes, with_aux_loss=True, with_routing_metrics=True, layer_runner=layer_runner
+        )
+        scores = score_completions(base_model(ours), ids, ids > 0, 2, options)
+        return *scores.routing, gradients(ours, scores.logprobs.sum() + scores.aux_loss)
 
-    with recorded.playing(base_model(ours)):
-        got = results()
-    torch.testing.assert_close(got, results(), atol=2e-5, rtol=1e-4)
-    assert played == [7] * 4 and got[0] > 0
+    got = results(runner)
+    torch.testing.assert_close(got, results(None), atol=2e-5, rtol=1e-4)
+    assert replayed == [5] * 4
+    assert got[0] > 0
 
 
-def test_prefill_sees_each_step(played, monkeypatch):
+def test_prefill_sees_each_step(replayed, monkeypatch):
     monkeypatch.setattr(ops, "has_graphs", lambda found: found.type == "cuda")
-    model, recorded = load_model(tiny(num_hidden_layers=1), lora()), piecewise.PiecewiseGraphRunner(training=False)
+    model, runner = load_model(tiny(num_hidden_layers=1), lora()), piecewise.PiecewiseGraphRunner(training=False)
     for lengths in ((4, 5), (6,)):
         rows = [[Sequence(tuple(prompt), 0, 1) for prompt in token_lists(*lengths)] for _ in range(2)]
-        for some, used in zip(rows, (recorded, None), strict=True):
-            complete(model, some, SamplingParams(), record=True, graphs=used)
+        for some, used in zip(rows, (runner, None), strict=True):
+            complete(model, some, SamplingParams(), record_routes=True, prefill_runner=used)
         for got, wanted in zip(*rows, strict=True):
-            assert got.tokens == wanted.tokens and got.logprobs == pytest.approx(wanted.logprobs, abs=1e-5)
+            assert got.output_ids == wanted.output_ids and got.logprobs == pytest.approx(wanted.logprobs, abs=1e-5)
             assert torch.equal(torch.cat(got.routes), torch.cat(wanted.routes))
         for weight in model.parameters():
             weight.data *= 1 + weight.requires_grad
-    assert played == [7, 5]
+    assert replayed == [9, 6]
 
 
 def hook(model):
@@ -150,29 +167,37 @@ def own_forward(model):
 
 @pytest.mark.parametrize(
     ("changes", "change", "reason"),
-    [({}, hook, "hooks"), ({}, own_forward, "not known"), ({"attention_dropout": 0.1}, None, "dropout"),
-     ({"family": "mixtral", "router_jitter_noise": 0.1}, None, "jitter"), ({"hidden_act": "gelu"}, None, "experts"),
-     ({}, lambda model: model.activation_checkpointing_disable(), "checkpointing"),
-     ({}, lambda model: model.set_attn_implementation("eager"), "SDPA"),
-     ({}, lambda model: base_model(model).model.layers[0].mlp.requires_grad_(), "besides the adapters"),
-     ({"config": lora(use_dora=True, target_parameters=None)}, None, "plain LoRA"),
-     ({"family": "olmoe"}, None, "OlmoeForCausalLM")],
+    [
+        ({}, hook, "hooks"),
+        ({}, own_forward, "not known"),
+        ({"attention_dropout": 0.1}, None, "dropout"),
+        ({"family": "mixtral", "router_jitter_noise": 0.1}, None, "jitter"),
+        ({"hidden_act": "gelu"}, None, "experts"),
+        ({}, lambda model: model.activation_checkpointing_disable(), "checkpointing"),
+        ({}, lambda model: model.set_attn_implementation("eager"), "SDPA"),
+        ({}, lambda model: base_model(model).model.layers[0].mlp.requires_grad_(), "besides the adapters"),
+        ({"config": lora(use_dora=True, target_parameters=None)}, None, "plain LoRA"),
+    ],
     ids=lambda value: value if isinstance(value, str) else "",
-)  # fmt: skip
-def test_what_a_graph_cannot_do_runs_as_before_and_says_why(changes, change, reason, played, caplog):
-    ours, _, recorded = checkpointed(num_hidden_layers=1, **changes)
+)
+def test_what_a_graph_cannot_do_runs_eagerly_and_says_why(changes, change, reason, replayed, caplog):
+    ours, _, runner = checkpointed(num_hidden_layers=1, **changes)
     if change:
         change(ours)
-    with recorded.playing(base_model(ours)):
-        assert loss_of(ours, 1, 2, False).isfinite()
-    assert not played and any("CUDA graphs" in line and reason in line for line in caplog.messages)
+    results = []
+    for used in (runner, None):
+        torch.manual_seed(0)
+        results.append(gradients(ours, loss_of(ours, 1, 3, False, used)))
+    torch.testing.assert_close(*results, atol=1e-6, rtol=1e-5)
+    assert not replayed
+    assert any("CUDA graphs" in line and reason in line for line in caplog.messages)
 
 
-def test_fp32_weights_under_autocast_are_not_blamed_on_the_adapter(played, caplog):
-    ours, _, recorded = checkpointed(num_hidden_layers=1)
-    with recorded.playing(base_model(ours)), torch.autocast(DEVICE.type, torch.float16):
+def test_fp32_weights_under_autocast_are_not_blamed_on_the_adapter(replayed, caplog):
+    ours, _, runner = checkpointed(num_hidden_layers=1)
+    with replaying(runner, ours), torch.autocast(DEVICE.type, torch.float16):
         loss_of(ours, 1, 2, False)
-    assert not played and "autocast changes their dtype" in caplog.text
+    assert not replayed and "autocast changes their dtype" in caplog.text
 
 
 def sft(folder, **options):
@@ -181,51 +206,51 @@ def sft(folder, **options):
     return SFTTrainer(tiny(num_hidden_layers=1), config, None, exchanges(1), None, tokenizer(), peft_config=lora())
 
 
-def test_the_trainer_plays_unless_told_not_to_or_short_of_room(tmp_path, played, monkeypatch, caplog):
-    monkeypatch.setattr(capture, "MIN_FREE_FOR_GRAPHS", 0)
+def test_the_trainer_replays_unless_told_not_to_or_short_of_room(tmp_path, replayed, monkeypatch, caplog):
+    monkeypatch.setattr(graphs, "MIN_FREE_FOR_GRAPHS", 0)
     sft(tmp_path).train()
-    assert len(played) == 2
+    assert len(replayed) == 2
     sft(tmp_path, layer_graphs=False).train()
-    monkeypatch.setattr(capture, "MIN_FREE_FOR_GRAPHS", 2**50)
+    monkeypatch.setattr(graphs, "MIN_FREE_FOR_GRAPHS", 2**50)
     sft(tmp_path).train()
-    assert len(played) == 2 and "is left beside the weights" in caplog.text
+    assert len(replayed) == 2 and "is left beside the weights" in caplog.text
 
 
 def test_a_large_batch_takes_the_graphs_memory_only_if_it_is_short(monkeypatch):
-    ours, _, recorded = checkpointed(num_hidden_layers=1)
-    with recorded.playing(base_model(ours)):
-        loss_of(ours, 1, 3, False)
-        for free, kept in ((2**40, True), (2**20, False)):
-            monkeypatch.setattr(piecewise, "free_memory", lambda _, free=free: free)
-            loss_of(ours, 1, 17, False)
-            assert bool(recorded.recorder) == kept
+    ours, _, runner = checkpointed(num_hidden_layers=1)
+    loss_of(ours, 1, 3, False, runner)
+    for free, kept in ((2**40, True), (2**20, False)):
+        monkeypatch.setattr(piecewise, "free_memory", lambda _, free=free: free)
+        loss_of(ours, 1, 17, False, runner)
+        assert bool(runner.capturer) == kept
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
-def test_real_widths_equal_the_eager_layers_and_share_their_memory(format, played, monkeypatch):
-    monkeypatch.setattr(piecewise, "SIZES", (512, 1024))
+def test_real_widths_equal_the_eager_layers_and_share_their_memory(format, replayed, monkeypatch):
+    monkeypatch.setattr(piecewise, "CAPTURE_SIZES", (512, 1024))
     widths = {"hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 6}
     widths["num_experts_per_tok"] = 4  # All of them, so that no rounding flips a choice.
     model = load_model(tiny(dtype=torch.bfloat16, initializer_range=0.02, **widths), lora(r=16), weight_format=format)
     model.train().activation_checkpointing_enable()
-    recorded = piecewise.PiecewiseGraphRunner(training=True)
+    runner = piecewise.PiecewiseGraphRunner(training=True)
     for rows, length in ((2, 500), (1, 300), (3, 290)):
-        with torch.autocast("cuda", torch.bfloat16), recorded.playing(base_model(model)):
+        with torch.autocast("cuda", torch.bfloat16), replaying(runner, model):
             loss = loss_of(model, rows, length)
         got, wanted = gradients(model, loss), gradients(model, loss_of(model, rows, length))
         assert max(map(relative_error, [got[0], *got[1]], [wanted[0], *wanted[1]])) < 3e-2
-    assert len(played) == 36
-    held, free = recorded.recorder.held, device.free_memory(DEVICE)
-    assert 0 < held <= capture.held_by_graphs(DEVICE) and held < 2**27 and free > 0
-    del recorded, loss
+    assert len(replayed) == 36
+    assert 0 < runner.capturer.reserved_bytes < 2**27
+    assert runner.capturer in memory.graph_pools
+    pools = len(memory.graph_pools)
+    del runner, loss
     gc.collect()
-    assert capture.held_by_graphs(DEVICE) == 0
+    assert len(memory.graph_pools) < pools
 
 
 @pytest.mark.gpu
-def test_grpo_trains_the_same_with_and_without(tmp_path, played, monkeypatch):
-    monkeypatch.setattr(piecewise, "SIZES", (32, 64, 128))
+def test_grpo_trains_the_same_with_and_without(tmp_path, replayed, monkeypatch):
+    monkeypatch.setattr(piecewise, "CAPTURE_SIZES", (32, 64, 128))
     results = []
     for on in (True, False):
         options = {"num_generations": 2, "max_completion_length": 8, "optim": "sgd", "beta": 0.1, "layer_graphs": on}
@@ -234,4 +259,4 @@ def test_grpo_trains_the_same_with_and_without(tmp_path, played, monkeypatch):
         trainer.train()
         results.append((logged(trainer, "grad_norm"), logged(trainer, "reward"), adapter_weights(trainer.model)))
     torch.testing.assert_close(*results, atol=2e-5, rtol=1e-4)
-    assert len(played) == 3 * 2 * 3  # In each step and layer: prefill, forward and recomputation.
+    assert len(replayed) == 3 * 2 * 3  # In each step and layer: prefill, forward and recomputation.

@@ -14,10 +14,13 @@ from trainer_ext import SFTConfig, SFTTrainer
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"packing": True, "max_length": 24, "per_device_train_batch_size": 2},
-     {"gradient_accumulation_steps": 2, "activation_checkpointing": False, "loss_type": "dft", "max_length": 10}],
+    [
+        {},
+        {"packing": True, "max_length": 24, "per_device_train_batch_size": 2},
+        {"gradient_accumulation_steps": 2, "activation_checkpointing": False, "loss_type": "dft", "max_length": 10},
+    ],
     ids=["padded", "packing", "accumulated"],
-)  # fmt: skip
+)
 def test_three_steps_equal_stock(tmp_path, options):
     folder, results = saved(tmp_path / "model"), []
     for stack in (trainer_ext, trl):
@@ -51,10 +54,12 @@ USER, ANSWER = [{"role": "user", "content": "w10 w11"}], [{"role": "assistant", 
 
 @pytest.mark.parametrize(
     ("row", "labelled"),
-    [({"prompt": USER, "completion": ANSWER}, [20, 21, 1]),
-     ({"prompt": "w10 w11", "completion": " w20 w21 "}, [20, 21, 1]),
-     ({"messages": USER + ANSWER}, [3, 10, 11, 1, 4, 20, 21, 1])],
-)  # fmt: skip
+    [
+        ({"prompt": USER, "completion": ANSWER}, [20, 21, 1]),
+        ({"prompt": "w10 w11", "completion": " w20 w21 "}, [20, 21, 1]),
+        ({"messages": USER + ANSWER}, [3, 10, 11, 1, 4, 20, 21, 1]),
+    ],
+)
 def test_labels_cover_the_answer_and_its_end(tmp_path, row, labelled):
     trainer = SFTTrainer(tiny(), SFTConfig(**settings(tmp_path)), None, Dataset.from_list([row]), None, tokenizer())
     assert [label for label in trainer.train_dataset[0]["labels"] if label != -100] == labelled

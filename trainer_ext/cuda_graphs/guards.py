@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..kernels.operands import Lora
 from ..layers.experts import IMPLEMENTATION, is_experts, kernel_activation
 from ..layers.lora import LoraLinear, ParamWrapper
 from ..layers.overrides import HFModule, override_of
+from ..layers.quantized_tensor import QuantizedTensor
 from ..layers.recompute import checkpoint_function
 from ..models.inspection import has_dropout
 
@@ -38,7 +39,7 @@ def fingerprint(modules: list[HFModule], lora_weights: Mapping[nn.Module, Lora])
     for module in modules:
         if module._parameters or module._buffers:
             tensors = (*module._parameters.values(), *module._buffers.values())
-            guards += [getattr(tensor, "codes", tensor).data_ptr() for tensor in tensors if tensor is not None]
+            guards += [_address(tensor) for tensor in tensors if tensor is not None]
         if lora := lora_weights.get(module):
             guards.append((lora.a.data_ptr(), lora.b.data_ptr(), lora.a.shape, lora.scale))
         elif isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper):
@@ -47,6 +48,10 @@ def fingerprint(modules: list[HFModule], lora_weights: Mapping[nn.Module, Lora])
                 (tuple(module.active_adapters), module.disable_adapters, getattr(module, "merged", False), scaling)
             )
     return guards
+
+
+def _address(tensor: Tensor) -> int:
+    return (tensor.stored.data if isinstance(tensor, QuantizedTensor) else tensor).data_ptr()
 
 
 def checkpoints_plainly(layer: HFModule) -> bool:

@@ -14,7 +14,15 @@ from ..log import log_once
 from ..platforms.memory import free_memory
 from .capture import GraphCapturer
 from .guards import all_modules, capture_obstacle, checkpoints_plainly, fingerprint
-from .segments import GraphedLayer, GraphSegments, LayerCall, LayerTracer, ParameterRef, StaticInputs, output_collector
+from .segments import (
+    GraphedLayer,
+    GraphSegments,
+    LayerCall,
+    LayerTracer,
+    StaticInputs,
+    WeightLocation,
+    output_collector,
+)
 
 # A forward is padded to the next of these numbers of tokens.
 CAPTURE_SIZES = (512, 1024, 2048, 3072, 4096, 6144, 8192, 10240, 12288)
@@ -35,7 +43,7 @@ class _LayerState:
     guards: list[Any]
     obstacle: str | None
     max_tokens: float
-    trained: list[ParameterRef]
+    trained: list[WeightLocation]
     router: RouterHooks | None
     kind: tuple[Any, ...]
     graphs: dict[_GraphKey, GraphSegments] = field(default_factory=dict)

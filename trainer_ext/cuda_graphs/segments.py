@@ -24,7 +24,7 @@ from ..layers.forward_batch import ForwardBatch, RecordedRoutes, set_forward_bat
 from ..layers.overrides import HFModule
 from .capture import GraphBreak, Replay
 
-ParameterRef = tuple[HFModule, str]
+WeightLocation = tuple[HFModule, str]  # A module, and the name of one of its parameters.
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class LayerTracer:
     batch: ForwardBatch
     static: StaticInputs
     size: int
-    trained: list[ParameterRef] | None
+    trained: list[WeightLocation] | None
     moe_layer: int
     with_router_logits: bool
 
