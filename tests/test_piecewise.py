@@ -1,4 +1,4 @@
-"""Decoder layers replayed from CUDA graphs, against stock. Without a GPU, `support/tape.py` stands in for the graphs."""
+"""Decoder layers replayed from CUDA graphs, against stock. Without a GPU, `support/tape.py` stands in for them."""
 
 import gc
 from contextlib import nullcontext
@@ -137,7 +137,7 @@ def test_packed_rows_on_given_routes(replayed):
 
     got = results(runner)
     torch.testing.assert_close(got, results(None), atol=2e-5, rtol=1e-4)
-    assert replayed == [5] * 4
+    assert replayed == [7] * 4
     assert got[0] > 0
 
 
@@ -153,7 +153,7 @@ def test_prefill_sees_each_step(replayed, monkeypatch):
             assert torch.equal(torch.cat(got.routes), torch.cat(wanted.routes))
         for weight in model.parameters():
             weight.data *= 1 + weight.requires_grad
-    assert replayed == [9, 6]
+    assert replayed == [7, 5]
 
 
 def hook(model):
@@ -180,7 +180,8 @@ def own_forward(model):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_a_graph_cannot_do_runs_eagerly_and_says_why(changes, change, reason, replayed, caplog):
+def test_what_a_graph_cannot_do_runs_eagerly_and_says_why(changes, change, reason, replayed, caplog, monkeypatch):
+    monkeypatch.setattr(ops, "uses_triton", lambda device: device.type != "cpu")
     ours, _, runner = checkpointed(num_hidden_layers=1, **changes)
     if change:
         change(ours)

@@ -18,20 +18,18 @@ class _Shared:
         },
     )
     fp8_activations: bool | None = field(
-        default=None, metadata={"help": "Round the inputs of FP8 weights to FP8 too: faster, and less exact."}
+        default=None, metadata={"help": "W8A8: quantize the inputs of FP8 weights too: faster, and less exact."}
     )
     kv_cache_dtype: str = field(
-        default="auto", metadata={"help": "The type of the rollouts' keys and values.", "choices": ["auto", "fp8"]}
+        default="auto", metadata={"help": "The dtype of the rollouts' KV cache.", "choices": ["auto", "fp8"]}
     )
     routing_replay: bool = field(
         default=True, metadata={"help": "GRPO's update sends each token to the experts that its rollout chose."}
     )
-    expert_parallel_size: int = field(
-        default=1, metadata={"help": "The experts are divided among this many processes."}
-    )
+    expert_parallel_size: int = field(default=1, metadata={"help": "The experts are sharded over this many ranks."})
     use_cpu: bool | None = field(default=None, metadata={"help": "By default, true if there is no GPU."})
     layer_graphs: bool = field(
-        default=True, kw_only=True, metadata={"help": "Small batches run from CUDA graphs: faster, in more memory."}
+        default=True, kw_only=True, metadata={"help": "Use piecewise CUDA graphs: faster, in more memory."}
     )
 
     def __post_init__(self) -> None:

@@ -1,10 +1,11 @@
-"""Refuse, by name and before any weight loads, what a trainer cannot honour."""
+"""Refuse, by name and before any weight loads, what a trainer cannot honor."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from datasets import Dataset, IterableDataset
+from transformers import TrainingArguments
 
 from ..errors import InputError
 from ..log import log_once, logger
@@ -12,14 +13,14 @@ from ..platforms.capabilities import require_fp8_hardware
 from ..platforms.device import deepspeed_launch, detect
 
 OUR_ENGINE = "rollouts run on this library's own engine"
-TO_DIVIDE = "a model is spread over GPUs by `expert_parallel_size` or FSDP2"
-NOT_HONOURED = {
+HOW_TO_SHARD = "a model is sharded over GPUs by `expert_parallel_size` or FSDP2"
+UNSUPPORTED_SETTINGS = {
     "use_transformers_continuous_batching": f"{OUR_ENGINE}, which already batches continuously",
     "cache_implementation": f"{OUR_ENGINE}, whose cache is set by `kv_cache_dtype`",
     "vllm_structured_outputs_regex": "the update cannot follow a constraint on sampling",
     "torch_compile": "the expert op is not traced by torch.compile",
     "use_liger_kernel": "Liger would replace the layers that hold our kernels",
-    **dict.fromkeys(("deepspeed", "parallelism_config"), TO_DIVIDE),
+    **dict.fromkeys(("deepspeed", "parallelism_config"), HOW_TO_SHARD),
 }
 GRPO_CHOICES = {
     "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
@@ -44,12 +45,13 @@ MAX_VALUES = {
 SFT_CHOICES = {"loss_type": ("nll", "dft"), "kv_cache_dtype": ("auto",)}
 
 
-def check_arguments(args: Any, choices: dict[str, tuple[str, ...]]) -> None:
-    for name, reason in NOT_HONOURED.items():
+def check_arguments(args: TrainingArguments, choices: dict[str, tuple[str, ...]]) -> None:
+    """Raise InputError for a setting that is unsupported, outside its `choices` or past its limit."""
+    for name, reason in UNSUPPORTED_SETTINGS.items():
         if getattr(args, name, None):
             raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")
     if deepspeed_launch():
-        raise InputError(f"A launch with DeepSpeed is not supported: {TO_DIVIDE}.")
+        raise InputError(f"A launch with DeepSpeed is not supported: {HOW_TO_SHARD}.")
     for name, allowed in choices.items():
         if getattr(args, name, allowed[0]) not in allowed:
             raise InputError(f"`{name}` must be one of {', '.join(allowed)}, not {getattr(args, name)!r}.")
@@ -62,7 +64,7 @@ def check_arguments(args: Any, choices: dict[str, tuple[str, ...]]) -> None:
         require_fp8_hardware(detect(args.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
 
 
-def _use_one_gpu(args: Any) -> None:
+def _use_one_gpu(args: TrainingArguments) -> None:
     """Keep a single process on one GPU. `Trainer` would wrap the model in `nn.DataParallel`, which TRL refuses."""
     if args.n_gpu > 1:
         logger.warning(
@@ -80,7 +82,7 @@ def without_long_prompts(dataset: Any, what: str, context: int | None, count: Ca
     `count` gives the tokens of a row's prompt.
     """
     if isinstance(dataset, dict):
-        return {name: without_long_prompts(part, what, context, count) for name, part in dataset.items()}
+        return {name: without_long_prompts(split, what, context, count) for name, split in dataset.items()}
 
     def fits(row: dict[str, Any]) -> bool:
         # A token takes at least a byte, so few prompts need tokenizing. Half is left for the chat template.
@@ -110,12 +112,12 @@ def without_long_prompts(dataset: Any, what: str, context: int | None, count: Ca
 
 
 def check_columns(dataset: Any, what: str, *any_of: set[str]) -> None:
-    """A data set that is known in full has rows, and one of the sets of columns."""
-    for part in dataset.values() if isinstance(dataset, dict) else [dataset]:
-        if not isinstance(part, Dataset):
+    """Refuse a data set that is empty, or that has none of the sets of columns. A streamed one is not checked."""
+    for split in dataset.values() if isinstance(dataset, dict) else [dataset]:
+        if not isinstance(split, Dataset):
             continue
-        if not len(part):
+        if not len(split):
             raise InputError(f"The {what} data set is empty.")
-        if any_of and part.format["type"] != "custom" and not any(need <= set(part.column_names) for need in any_of):
+        if any_of and split.format["type"] != "custom" and not any(need <= set(split.column_names) for need in any_of):
             wanted = ", or ".join(" and ".join(f"`{name}`" for name in sorted(need)[::-1]) for need in any_of)
-            raise InputError(f"The {what} data set needs the column {wanted}. It has: {', '.join(part.column_names)}.")
+            raise InputError(f"The {what} data set needs the column {wanted}. It has: {', '.join(split.column_names)}.")

@@ -40,9 +40,9 @@ from .checkpointing.rng import preserved_rng
 from .checkpointing.run_signature import check_resume, describe_run
 from .checkpointing.signals import StopSignals, other_handlers_deferred, stop_exception
 from .graphs import LayerGraphs
-from .record import write_record
 from .redacted_arguments import RedactingCallbackHandler, redacted_arguments
 from .reporting import move_to_named_eval_set
+from .run_info import write_run_info
 from .setup import ModelSetup
 from .step_metrics import GradientGuard, StepTimer
 
@@ -140,7 +140,7 @@ class TrainerBase(ModelSetup):
             with self.ranks.failing_together(), self.checkpointer.writing(folder):
                 if writes_now:
                     self.output_directory.clear_for_run(folder, self.checkpointer.resumes_here)
-                    write_record(self.args, self.model)
+                    write_run_info(self.args, self.model)
         return checkpoint
 
     def _after_failure(self, error: BaseException) -> None:

@@ -144,7 +144,10 @@ def check_resume(checkpoint: Path, run: RunSignature, max_steps: int, exact: boo
         # With no adapter and no reference model, the checkpoint can be its own base.
         saved = replace(saved, base=run.base)
     if reason := _other_model(saved, run):
-        raise InputError(f"{refusal}: {reason}. Undo that change, or start a new run from its weights.")
+        advice = "Undo that change, or start a new run from its weights."
+        if saved.adapter and saved.lora_tensors != run.lora_tensors:
+            advice = "To go on with its own adapter, give the checkpoint as the model, with no `peft_config`."
+        raise InputError(f"{refusal}: {reason}. {advice}")
     if exact and (reason := _other_course(saved, run, step)):
         raise InputError(
             f"{refusal}: {reason}. Undo that change, or set `ignore_data_skip` to go on with it from the start of an"

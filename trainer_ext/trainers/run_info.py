@@ -1,8 +1,10 @@
-"""What a run ran on, kept in its output folder."""
+"""Write `run.json`: the versions, the device, the backend and the arguments of a run."""
 
 import json
 from pathlib import Path
-from typing import Any
+
+from peft import PeftModel
+from transformers import PreTrainedModel, TrainingArguments
 
 from ..layers.quantized_tensor import format_of
 from ..platforms.capabilities import choose_backend
@@ -12,9 +14,10 @@ from ..platforms.versions import versions
 from .redacted_arguments import redacted_arguments
 
 
-def write_record(args: Any, model: Any) -> None:
-    device, format = detect(args.device), format_of(model)
-    record = {
+def write_run_info(args: TrainingArguments, model: PreTrainedModel | PeftModel) -> None:
+    device = detect(args.device)
+    format = format_of(model)
+    info = {
         "versions": versions(),
         "device": {"platform": device.platform, "name": device.name, "capability": device.capability_text},
         "processes": args.world_size,
@@ -25,4 +28,4 @@ def write_record(args: Any, model: Any) -> None:
         "arguments": redacted_arguments(args).to_dict(),
     }
     Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-    Path(args.output_dir, "run.json").write_text(json.dumps(record, indent=1, default=str), encoding="utf-8")
+    Path(args.output_dir, "run.json").write_text(json.dumps(info, indent=1, default=str), encoding="utf-8")
