@@ -1,4 +1,4 @@
-# LoRA GRPO on GSM8K for 32 GPUs of 80 GB, with accelerate/four-nodes.yaml. It has run only on a tiny stand-in.
+# LoRA GRPO on GSM8K for 32 GPUs of 80 GB, with accelerate/four-nodes.yaml. It has run only on a tiny random model.
 model_name_or_path: deepseek-ai/DeepSeek-V3
 use_peft: true
 lora_r: 8

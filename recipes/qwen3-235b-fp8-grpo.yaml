@@ -1,4 +1,4 @@
-# LoRA GRPO on GSM8K for 8 GPUs of 80 GB, with accelerate/one-node.yaml. It has run only on a tiny stand-in.
+# LoRA GRPO on GSM8K for 8 GPUs of 80 GB, with accelerate/one-node.yaml. It has run only on a tiny random model.
 model_name_or_path: Qwen/Qwen3-235B-A22B-Instruct-2507-FP8
 use_peft: true
 lora_r: 8
