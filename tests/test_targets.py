@@ -71,7 +71,6 @@ def test_a_layer_that_is_left_out_gets_no_adapter(family, options, tmp_path):
         (r".*experts\.\d+\.w[123]", (4, 6)),
         ("all-linear", (4, 6)),
         (["gate_up_proj", "down_proj"], (2, 3)),
-        (["input_linear", "output_linear"], (2, 3)),
         (["experts"], (2, 3)),
     ],
     ids=str,
@@ -79,6 +78,18 @@ def test_a_layer_that_is_left_out_gets_no_adapter(family, options, tmp_path):
 def test_every_name_of_the_projections_reaches_the_experts(family, targets, gate_up, tmp_path):
     expected = {"0.gate_up_proj": gate_up, "0.down_proj": (2, 3), "1.gate_up_proj": gate_up, "1.down_proj": (2, 3)}
     assert experts_of(load(family, tmp_path, target_modules=targets)) == expected
+
+
+def test_the_names_in_a_familys_checkpoints_reach_its_experts(tmp_path):
+    found = load("granitemoe", tmp_path, target_modules=["input_linear", "output_linear"])
+    assert experts_of(found) == dict.fromkeys(
+        ["0.gate_up_proj", "0.down_proj", "1.gate_up_proj", "1.down_proj"], (2, 3)
+    )
+
+
+def test_the_names_in_another_familys_checkpoints_match_nothing(tmp_path):
+    with pytest.raises(InputError, match="'input_linear' matches nothing in Qwen3Moe"):
+        load("qwen3_moe", tmp_path, target_modules=["input_linear"])
 
 
 @pytest.mark.parametrize(

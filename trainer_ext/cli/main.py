@@ -12,9 +12,9 @@ from importlib import import_module
 
 from ..errors import InputError, RewardError, ServerError
 from ..log import logger, printable
+from ..platforms.formats import FORMAT_CHOICES
 from ..redaction import redact_text
 
-FORMATS = ("auto", "bf16", "fp8", "nvfp4", "mxfp4")
 KEYS = """Every key of a recipe is also a flag, which overrides the file: --learning_rate 1e-5. The keys are those of
 `trl {0}`, and: weight_format, fp8_activations, kv_cache_dtype, routing_replay, expert_parallel_size, layer_graphs,
 adapter, num_processes, eval_dataset_name, prompt_column, answer_column, prompt_as_chat, system_prompt and tools."""
@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command("doctor", "doctor", "Show the device, backends, tables and defaults, and whether a model fits.")
     doctor.add_argument("--json", action="store_true")
     doctor.add_argument("--model", help="a Hub name or a folder; only its config is read")
-    doctor.add_argument("--weight-format", choices=FORMATS, default="auto")
+    doctor.add_argument("--weight-format", choices=FORMAT_CHOICES, default="auto")
     doctor.add_argument("--lora-rank", type=_positive, default=16)
     doctor.add_argument("--completions", type=_positive, default=64, help="in one rollout (default: 64)")
     doctor.add_argument("--tokens", type=_positive, default=768, help="of a prompt and its completion (default: 768)")
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
 
     tune = command("tune", "tune", "Measure the best kernel tiles for a model on this GPU.")
     tune.add_argument("--model", required=True, help="a Hub name or a folder; only its config is read")
-    tune.add_argument("--weight-format", choices=FORMATS, default="auto")
+    tune.add_argument("--weight-format", choices=FORMAT_CHOICES, default="auto")
     tune.add_argument("--ranks", type=_positive, default=1, help="GPUs that will divide the experts")
 
     evaluate = command("eval", "evaluate", "Run lm-evaluation-harness tasks, and compare them with expected scores.")
@@ -74,7 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--dtype", choices=("auto", "float32"), default="auto", help="of a merged checkpoint; auto keeps the base's"
     )
-    export.add_argument("--weight-format", choices=FORMATS, default="auto", help="of the base; auto is as in training")
+    export.add_argument(
+        "--weight-format", choices=FORMAT_CHOICES, default="auto", help="of the base; auto is as in training"
+    )
     export.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
     return parser
 

@@ -18,6 +18,7 @@ from ..loading.source import ModelSource, experts_per_token
 from ..loading.target_search import find_targets
 from ..loading.targets import check_ranks
 from ..models.inspection import recurrent_layer_types
+from ..models.specs import spec_of
 
 JOINED_TOKENS = 12288  # Micro-batches go through the model together up to this. Beyond it the GPU is the limit.
 GRAPH_ROOM = 8 * 2**30  # Layer graphs keep their work space, so they are used only with this much to spare.
@@ -143,7 +144,7 @@ def _cached_values(attention: Any, config: PreTrainedConfig, tokens: int, paged:
         if type(part).__name__.endswith(("Indexer", "Compressor"))
     )
     if hasattr(attention, "kv_b_proj"):
-        if paged and type(attention).__name__ != "DeepseekV3Attention":
+        if paged and not spec_of(config).mla:
             return tokens * attention.num_heads * (attention.qk_head_dim + attention.v_head_dim)
         return tokens * (attention.kv_lora_rank + attention.qk_rope_head_dim) + extra
     if not paged:

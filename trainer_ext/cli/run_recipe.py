@@ -5,6 +5,7 @@ from typing import Any
 import trl
 
 from ..errors import InputError
+from ..loading.reward_models import check_reward_models
 from ..log import logger
 from ..recipe.datasets import load_datasets
 from ..recipe.recipe import Recipe
@@ -79,6 +80,7 @@ def _rewards_and_tools(recipe: Recipe) -> dict[str, Any]:
     script = recipe.script
     max_length = (args.generation_kwargs or {}).get("max_new_tokens", args.max_completion_length)
     rewards = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
+    check_reward_models(rewards, args.model_init_kwargs)
     rewards += [load_reward(name, recipe.path, max_length) for name in script.reward_funcs or ()]
     if args.reward_weights and len(args.reward_weights) != len(rewards):
         raise InputError(f"There are {len(args.reward_weights)} `reward_weights` for {len(rewards)} rewards.")

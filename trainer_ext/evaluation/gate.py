@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..log import logger
+from ..platforms.formats import FORMAT_CHOICES
 from ..recipe.settings import SHIPPED, find_file, find_near, read_settings
 from ..recipe.typed import build, typed_values
 
@@ -44,7 +45,7 @@ class Gate:
     limit: float | None = None
     num_fewshot: int | None = None
     kv_cache_dtype: str = field(default="auto", metadata={"choices": ["auto", "fp8"]})
-    weight_format: str = field(default="auto", metadata={"choices": ["auto", "bf16", "fp8", "nvfp4", "mxfp4"]})
+    weight_format: str = field(default="auto", metadata={"choices": list(FORMAT_CHOICES)})
     max_model_len: int | None = None
     backend: str = field(default="vllm", metadata={"choices": ["vllm", "vllm-vlm"]})
     trust_remote_code: bool = False

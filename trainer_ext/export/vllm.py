@@ -15,11 +15,10 @@ from ..errors import InputError
 from ..kernels.operands import Lora
 from ..layers.experts import experts_modules, is_experts, weight_names
 from ..loading.per_expert import PREFIX, peft_layout
+from ..models.specs import spec_of
 from .adapted import lora_layers
 from .checkpoint_names import CheckpointNames
 
-# vLLM's `is_3d_moe_weight` models keep PEFT's stacked layout. The others take one A and B for each expert.
-STACKED = ("gpt_oss", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "gemma4", "gemma4_text")
 ADAPTER = "default"
 
 # A module's lora_A and lora_B, as PEFT stores them.
@@ -98,7 +97,7 @@ def _convert(
     for (path, stack), adapted in stacks.items():
         complete = _with_zeros(stack, adapted)
         stored = names.experts(path)
-        if model.config.model_type in STACKED:
+        if model.config.model_type in spec_of(model.config).vllm_stacked_lora:
             up, down = complete.values()
             factors |= {f"{stored}.base_layer": peft_layout(up), stored: peft_layout(down)}
             parameters |= {f"{stored}.{parameter}" for parameter in complete}

@@ -16,9 +16,10 @@ from ..layers.quantized_tensor import QuantizedTensor, format_of
 from ..log import log_once
 from ..models.inspection import recurrent_layer_types
 from ..parallel.shard_experts import check_divisible, register_sharded_lora, shard_experts
-from ..platforms.capabilities import FORMATS, require_fp8_hardware
+from ..platforms.capabilities import require_fp8_hardware
 from ..platforms.device import default_device, detect
 from ..platforms.env import apply_safe_defaults
+from ..platforms.formats import FORMAT_CHOICES
 from . import hf_quantizer
 from .accounting import check_checkpoint, check_loaded
 from .checkpoint import Checkpoint
@@ -48,8 +49,8 @@ def load_base(
     `options` are `from_pretrained`'s. `train_on` is a trainer's device. With `layers_later`, a checkpoint's decoder
     layers are left for `shard` to read. `saved_config` is that of a saved adapter which the caller will attach.
     """
-    if weight_format not in ("auto", *FORMATS):
-        raise InputError(f"weight_format must be one of auto, {', '.join(FORMATS)}, not {weight_format!r}.")
+    if weight_format not in FORMAT_CHOICES:
+        raise InputError(f"weight_format must be one of {', '.join(FORMAT_CHOICES)}, not {weight_format!r}.")
     adapter_config = saved_config if peft_config is None else peft_config
     task_type = getattr(adapter_config, "task_type", None)
     source = None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers.quantized_tensor import QuantizedTensor
+from ..platforms.formats import WeightFormat
 from ..redaction import redact
 
 RECORD_NAME = "base_model.json"
@@ -21,8 +22,6 @@ MAX_VOCAB_SIZE = 2**22
 # Enough to fall on attention projections too, which is all that some fine-tunes of a base change.
 FINGERPRINT_WEIGHTS = 32
 FINGERPRINT_VALUES = 1024
-
-WeightFormat = Literal["bf16", "fp8", "nvfp4", "mxfp4"]
 
 
 @dataclass(frozen=True)

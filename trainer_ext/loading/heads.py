@@ -10,10 +10,11 @@ CLASSIFIERS = {
 }
 
 
-def classifier_task(architecture: type) -> TaskType | None:
-    """Return the task of a classifier's class, or None for any other model."""
+def classifier_task(architecture: type | str) -> TaskType | None:
+    """Return the task of a classifier, given its class or the name of it. Any other model has None."""
+    name = architecture if isinstance(architecture, str) else architecture.__name__
     for task, auto_class in CLASSIFIERS.items():
-        if architecture.__name__.endswith(auto_class.__name__.removeprefix("AutoModel")):
+        if name.endswith(auto_class.__name__.removeprefix("AutoModel")):
             return task
     return None
 

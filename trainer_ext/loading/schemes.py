@@ -9,7 +9,7 @@ WHOLE = 0  # A side of a block that spans the matrix.
 TENSOR, CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
 MAX_BLOCK_SIDE = 2**16  # Published blocks have 128 or 32. Decoding repeats a scale this many times.
 E4M3_NAMES = (None, "e4m3", "e4m3fn", "float8_e4m3fn")
-KNOWN = "block FP8, compressed-tensors FP8, NVFP4 and MXFP4, ModelOpt FP8 and NVFP4, and gpt-oss's MXFP4"
+KNOWN = "block FP8, compressed-tensors FP8, NVFP4 and MXFP4, ModelOpt FP8 and NVFP4, and transformers' MXFP4"
 
 
 @dataclass(frozen=True)

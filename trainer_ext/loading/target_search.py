@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import InputError
 from ..layers.experts import expert_count, experts_modules, weight_names
 from ..log import log_once
+from ..models.specs import spec_of
 from .checkpoint import PROJECTIONS
 from .heads import classifier_head
 
@@ -24,17 +25,19 @@ LINEAR = (nn.Linear, Conv1D)
 ADAPTABLE = (*LINEAR, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 # One list of these is passed from model to model, so it is no slip of the user's when a family lacks some.
 USUAL_NAMES = {"q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "gate_up_proj", *PROJECTIONS}
-# What some checkpoints call a stack, beside the experts' module.
-STACK_NAMES = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}
 
 
 @dataclass(frozen=True)
 class Stack:
-    """One parameter of a layer's experts, at `path`.`attribute`."""
+    """One parameter of a layer's experts, at `path`.`attribute`.
+
+    `stored_name` is what the family's checkpoints call it, if they keep it beside the experts' module.
+    """
 
     path: str
     attribute: str
-    experts: int
+    num_experts: int
+    stored_name: str | None = None
 
     @property
     def name(self) -> str:
@@ -44,23 +47,24 @@ class Stack:
     def projections(self) -> list[str]:
         return ["gate_proj", "up_proj"] if self.attribute == "gate_up_proj" else [self.attribute]
 
-    def names_of_whole(self) -> list[str]:
+    def aliases(self) -> list[str]:
         """Return the names that mean all of this parameter."""
-        stored = (
-            [f"{self.path.rpartition('.')[0]}.{STACK_NAMES[self.attribute]}"] if self.attribute in STACK_NAMES else []
-        )
-        return [self.name, self.path, *stored]
+        names = [self.name, self.path]
+        if self.stored_name:
+            parent = self.path.rpartition(".")[0]
+            names.append(f"{parent}.{self.stored_name}")
+        return names
 
     def names_of(self, projection: str, expert: int) -> list[str]:
         """Return the names that mean one expert's projection."""
-        aliases = [alias for alias, meaning in PROJECTIONS.items() if meaning == projection]
-        return [f"{owner}.{alias}" for owner in (self.path, f"{self.path}.{expert}") for alias in aliases]
+        spellings = [alias for alias, meaning in PROJECTIONS.items() if meaning == projection]
+        return [f"{owner}.{alias}" for owner in (self.path, f"{self.path}.{expert}") for alias in spellings]
 
     def named_by_projection(self, matches: Callable[[str], bool]) -> bool:
         """Whether `matches` takes all its projections, of all its experts. A part of them is refused."""
         named = {}
         for projection in self.projections:
-            by_expert = {any([*map(matches, self.names_of(projection, expert))]) for expert in range(self.experts)}
+            by_expert = {any([*map(matches, self.names_of(projection, expert))]) for expert in range(self.num_experts)}
             if len(by_expert) > 1:
                 raise InputError(f"The experts of {self.path} are one parameter: name all of them, or none.")
             named[projection] = by_expert.pop()
@@ -78,9 +82,11 @@ class Targets:
     paired: set[str] = field(default_factory=set)
 
 
-def expert_stacks(model: nn.Module) -> list[Stack]:
+def expert_stacks(model: PreTrainedModel) -> list[Stack]:
+    """Return the stacked expert parameters of every layer."""
+    stored_names = spec_of(model.config).stored_expert_names
     return [
-        Stack(path, attribute, expert_count(module))
+        Stack(path, attribute, expert_count(module), stored_names.get(attribute))
         for path, module in experts_modules(model)
         for attribute in weight_names(module)
     ]
@@ -210,7 +216,7 @@ def _add_named(
 ) -> None:
     for stack in stacks:
         by_projection = stack.named_by_projection(matches)
-        if any([*map(matches, stack.names_of_whole())]) or by_projection:
+        if any([*map(matches, stack.aliases())]) or by_projection:
             targets.parameters.add(stack.name)
         if by_projection and len(stack.projections) > 1:
             targets.paired.add(stack.name)
@@ -268,7 +274,7 @@ def _apply_filters(targets: Targets, config: LoraConfig, stacks: list[Stack]) ->
     excludes = _Matcher(config.exclude_modules)
     for stack in stacks if config.exclude_modules else ():
         if stack.name in targets.parameters and (
-            any(map(excludes, stack.names_of_whole())) or stack.named_by_projection(excludes)
+            any(map(excludes, stack.aliases())) or stack.named_by_projection(excludes)
         ):
             targets.parameters.remove(stack.name)
 

@@ -7,8 +7,8 @@ from ..errors import InputError
 from ..kernels.operands import DeviceInfo
 from ..log import log_once
 from .device import Device
+from .formats import FORMATS as FORMATS
 
-FORMATS = ("bf16", "fp8", "nvfp4", "mxfp4")
 KIB = 1024
 
 

@@ -1,29 +1,36 @@
-"""Safe defaults for the engines around us, set through their environment variables."""
+"""Safe defaults for vLLM and transformers, set through their environment variables."""
 
 import logging
 import os
+from typing import NamedTuple
 
 from ..errors import InputError
 from ..log import log_once
-from .capabilities import FORMATS, capability
+from .capabilities import capability
 from .device import Device, default_device, detect
+from .formats import FORMATS
 
 NO_DEEPGEMM = {"VLLM_USE_DEEP_GEMM": "0", "TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR": "1"}
 
 
-def safe_defaults(device: Device, weight_format: str) -> dict[str, tuple[str, str]]:
-    """The value in force after our defaults, and its reason, for each variable that we have a rule for."""
+class EnvDefault(NamedTuple):
+    value: str
+    reason: str
+
+
+def safe_defaults(device: Device, weight_format: str) -> dict[str, EnvDefault]:
+    """Return the value that each variable with a safe default would have, and why. The user's own value wins."""
     reason = capability(device).avoid_deepgemm
     if weight_format != "fp8" or reason is None:
         return {}
-    rules = {name: (value, reason) for name, value in NO_DEEPGEMM.items()}
+    defaults = {name: EnvDefault(value, reason) for name, value in NO_DEEPGEMM.items()}
     if os.environ.get("VLLM_MOE_USE_DEEP_GEMM", "0") != "0":
         # Our 0 would override the user's request for DeepGEMM in vLLM's experts.
-        del rules["VLLM_USE_DEEP_GEMM"]
+        del defaults["VLLM_USE_DEEP_GEMM"]
     for name, value in NO_DEEPGEMM.items():
         if os.environ.get(name, value) != value:
-            rules[name] = os.environ[name], "set by you"
-    return rules
+            defaults[name] = EnvDefault(os.environ[name], "set by you")
+    return defaults
 
 
 def apply_safe_defaults(weight_format: str = "fp8") -> dict[str, str]:
@@ -34,9 +41,9 @@ def apply_safe_defaults(weight_format: str = "fp8") -> dict[str, str]:
     """
     if weight_format not in FORMATS:
         raise InputError(f"weight_format must be one of {', '.join(FORMATS)}, not {weight_format!r}.")
-    rules = safe_defaults(detect(default_device()), weight_format)
-    for name, (value, reason) in rules.items():
+    defaults = safe_defaults(detect(default_device()), weight_format)
+    for name, (value, reason) in defaults.items():
         if name not in os.environ:
             os.environ[name] = value
             log_once(f"Set {name}={value}: {reason}.", logging.INFO)
-    return {name: value for name, (value, _) in rules.items()}
+    return {name: default.value for name, default in defaults.items()}

@@ -2,19 +2,7 @@
 
 import re
 
-# What opens and what closes reasoning, in the text of the models' chat templates.
-REASONING_MARKERS = (
-    ("<think>", "</think>"),  # Qwen, DeepSeek, GLM, Nemotron, MiniMax, Kimi and most others
-    ("<thinking>", "</thinking>"),
-    ("<seed:think>", "</seed:think>"),  # Seed-OSS
-    ("◁think▷", "◁/think▷"),  # Kimi-VL
-    ("[THINK]", "[/THINK]"),  # Mistral
-    ("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
-    ("<|channel|>analysis", "<|channel|>final<|message|>"),  # gpt-oss
-    ("<|channel>", "<channel|>"),  # Gemma 4
-    ("<|content_thinking|>", "<|content_text|>"),  # Inkling
-    ("Here is my thought process:", "Here is my response:"),  # Granite
-)
+from ..models.specs import REASONING_MARKERS
 
 _OPENERS = tuple(opener for opener, _ in REASONING_MARKERS)
 _MARKER = re.compile("|".join(re.escape(marker) for pair in REASONING_MARKERS for marker in pair))

@@ -1,6 +1,5 @@
-"""The capability table, safe defaults and `doctor`, on devices that are described and not here."""
+"""The capability table and the safe defaults, on devices that are described and not here."""
 
-import json
 import os
 import re
 import subprocess
@@ -12,14 +11,13 @@ import pytest
 import torch
 from support.checkpoints import BLOCK_FP8, EXPERT, WIDE, assert_trains_like, block_fp8, write
 from support.tiny import lora, saved, tiny
-from workload import qwen3_30b_config
 
 from trainer_ext import apply_safe_defaults, load_model
-from trainer_ext.cli.main import main
 from trainer_ext.loading import base as loading
 from trainer_ext.platforms import env as defaults
-from trainer_ext.platforms.capabilities import FORMATS, capability, choose_backend, require_fp8_hardware
+from trainer_ext.platforms.capabilities import capability, choose_backend, require_fp8_hardware
 from trainer_ext.platforms.device import Device, detect
+from trainer_ext.platforms.formats import FORMATS
 
 ROOT = Path(__file__).parents[1]
 NUMBERS = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0), (12, 1)]
@@ -35,15 +33,6 @@ def clean_environment(monkeypatch):
 def pretend(monkeypatch, device):
     for module in (defaults, loading):
         monkeypatch.setattr(module, "detect", lambda _: device)
-
-
-@pytest.fixture
-def doctor(capsys):
-    def run(*flags):
-        assert main(["doctor", "--json", *map(str, flags)]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 @pytest.mark.parametrize("device", GPUS, ids=str)
@@ -77,12 +66,12 @@ def test_an_unknown_gpu_inherits_nothing_and_says_so_once(number, caplog):
 @pytest.mark.parametrize(
     "device", [Device("cpu", "CPU"), Device("cuda", "T4", (7, 5)), Device("xpu", "Arc", triton=False)]
 )
-def test_the_twin_runs_where_the_kernels_cannot(device):
+def test_the_pytorch_reference_runs_where_the_kernels_cannot(device):
     assert {choose_backend(device, format).backend for format in FORMATS} == {"torch"}
 
 
 @pytest.mark.parametrize("device", [*GPUS, Device("cpu", "CPU")], ids=str)
-def test_safe_defaults(device, monkeypatch):
+def test_deepgemm_is_turned_off_only_for_fp8_on_gpus_that_have_it(device, monkeypatch):
     pretend(monkeypatch, device)
     before = dict(os.environ)
     assert apply_safe_defaults("bf16") == {} and os.environ == before
@@ -125,45 +114,6 @@ def test_only_the_capability_table_compares_capabilities():
     }
 
 
-def test_doctor_describes_another_machine(doctor):
-    report = doctor("--platform", "cuda", "--device", "NVIDIA H200 NVL", "--capability", "9.0")
-    assert (report["platform"], report["device"], report["capability"]) == ("cuda", "NVIDIA H200 NVL", "9.0")
-    assert report["formats"]["fp8"]["backend"] == "triton" and report["env"] == NO_DEEPGEMM
-    assert report["tables"]["experts"] == {"file": "E=128,N=768,device_name=NVIDIA_H200.json", "match": "family"}
-    assert not NO_DEEPGEMM.keys() & os.environ.keys()
-    report = doctor("--device", "NVIDIA GeForce RTX 5090", "--weight-format", "bf16")
-    assert (report["capability"], report["env"], report["tables"]["experts"]["file"]) == ("12.0", {}, None)
-    assert doctor("--platform", "rocm")["env"] == {}
-
-
-def test_doctor_estimates_memory_from_a_config(tmp_path, doctor, capsys):
-    config = qwen3_30b_config()
-    config.dtype = torch.bfloat16
-    config.save_pretrained(tmp_path)
-    card = "--model", str(tmp_path), "--device", "NVIDIA L40S", "--memory", "45"
-    bf16, fp8 = doctor(*card)["model"], doctor(*card, "--weight-format", "fp8", "--lora-rank", 8)["model"]
-    assert bf16["weights_gib"] == pytest.approx(30.53e9 * 2 / 2**30, abs=0.02)
-    assert fp8["weights_gib"] == pytest.approx(29.0, abs=0.1)
-    assert fp8["kv_cache_gib"] == 64 * 768 * 48 * 2 * 4 * 128 * 2 / 2**30
-    # With few rows, the peak is a joined micro-batch: each layer's input, and one layer's rows for its 8 experts.
-    few = doctor(*card, "--completions", 16)["model"]
-    assert few["kv_cache_gib"] + few["work_space_gib"] == pytest.approx(1 + 12288 * 4096 * (48 + 48) / 2**30, abs=0.02)
-    assert (bf16["fits"], fp8["fits"]) == (False, True)
-    assert main(["doctor", *card]) == 0 and "It does not fit" in capsys.readouterr().out
-    divided, experts = doctor(*card, "--ranks", 4)["model"], 48 * 128 * 3 * 768 * 2048 * 2 / 2**30
-    assert divided["weights_gib"] == pytest.approx(bf16["weights_gib"] - experts * 3 / 4, abs=0.02) and divided["fits"]
-    assert main(["doctor", *card, "--ranks", "3"]) == 2 and "128 experts cannot be" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [(["--capability", "nine"], "major and a minor"), (["--device", "Mystery"], "--capability"),
-     (["--model", "/no/such"], "does not exist")],
-)  # fmt: skip
-def test_doctor_refuses_bad_input(flags, cause, capsys):
-    assert main(["doctor", *flags]) == 2 and cause in capsys.readouterr().err
-
-
 WITHOUT_CUDA = """
 import sys, torch
 if sys.argv[1] == "no-triton":
@@ -198,12 +148,7 @@ def test_a_machine_whose_gpu_queries_raise(triton, tmp_path):
     subprocess.run([sys.executable, "-c", WITHOUT_CUDA, triton, tmp_path], cwd=ROOT / "tests", env=env, check=True)
 
 
-def test_importing_and_help_load_no_torch():
-    code = "import sys; sys.modules['torch'] = None; import trainer_ext.cli as c; c.main(['grpo', '--help'])"
-    assert "--config" in subprocess.check_output([sys.executable, "-c", code], text=True)
-
-
-def test_rocm_is_recognised_and_gets_no_cuda_default(monkeypatch):
+def test_rocm_is_recognized_and_gets_no_cuda_default(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     card = SimpleNamespace(name="AMD Instinct MI300X", total_memory=1, major=9, minor=4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)

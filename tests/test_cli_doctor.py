@@ -1,0 +1,95 @@
+"""`trainer-ext doctor`, on devices that are described and not here."""
+
+import json
+import logging
+import os
+
+import pytest
+import torch
+from peft import LoraConfig
+from support.published import PUBLISHED, write_published
+from support.tiny import FAMILIES, saved, tiny
+from workload import qwen3_30b_config
+
+from trainer_ext import load_model
+from trainer_ext.cli.main import main
+
+NO_DEEPGEMM = {"VLLM_USE_DEEP_GEMM": "0", "TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR": "1"}
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "DEEP" not in k})
+
+
+@pytest.fixture
+def doctor(capsys):
+    def run(*flags):
+        assert main(["doctor", "--json", *map(str, flags)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_doctor_describes_another_machine(doctor):
+    report = doctor("--platform", "cuda", "--device", "NVIDIA H200 NVL", "--capability", "9.0")
+    assert (report["platform"], report["device"], report["capability"]) == ("cuda", "NVIDIA H200 NVL", "9.0")
+    assert report["formats"]["fp8"]["backend"] == "triton" and report["env"] == NO_DEEPGEMM
+    assert report["tables"]["experts"] == {"file": "E=128,N=768,device_name=NVIDIA_H200.json", "match": "family"}
+    assert not NO_DEEPGEMM.keys() & os.environ.keys()
+    report = doctor("--device", "NVIDIA GeForce RTX 5090", "--weight-format", "bf16")
+    assert (report["capability"], report["env"], report["tables"]["experts"]["file"]) == ("12.0", {}, None)
+    assert doctor("--platform", "rocm")["env"] == {}
+
+
+def test_doctor_estimates_memory_from_a_config(tmp_path, doctor, capsys):
+    config = qwen3_30b_config()
+    config.dtype = torch.bfloat16
+    config.save_pretrained(tmp_path)
+    card = "--model", str(tmp_path), "--device", "NVIDIA L40S", "--memory", "45"
+    bf16 = doctor(*card)["model"]
+    fp8 = doctor(*card, "--weight-format", "fp8", "--lora-rank", 8)["model"]
+    assert bf16["weights_gib"] == pytest.approx(30.53e9 * 2 / 2**30, abs=0.02)
+    assert fp8["weights_gib"] == pytest.approx(29.0, abs=0.1)
+    assert fp8["kv_cache_gib"] == 64 * 768 * 48 * 2 * 4 * 128 * 2 / 2**30
+    # With few rows, the peak is a full micro-batch: each layer's input, and one layer's rows for its 8 experts.
+    few = doctor(*card, "--completions", 16)["model"]
+    assert few["kv_cache_gib"] + few["work_space_gib"] == pytest.approx(1 + 12288 * 4096 * (48 + 48) / 2**30, abs=0.02)
+    assert (bf16["fits"], fp8["fits"]) == (False, True)
+    assert main(["doctor", *card]) == 0 and "It does not fit" in capsys.readouterr().out
+    sharded = doctor(*card, "--ranks", 4)["model"]
+    experts = 48 * 128 * 3 * 768 * 2048 * 2 / 2**30
+    assert sharded["weights_gib"] == pytest.approx(bf16["weights_gib"] - experts * 3 / 4, abs=0.02) and sharded["fits"]
+    assert main(["doctor", *card, "--ranks", "3"]) == 2 and "128 experts cannot be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--capability", "nine"], "major and a minor"),
+        (["--device", "Mystery"], "--capability"),
+        (["--model", "/no/such"], "does not exist"),
+    ],
+)
+def test_doctor_refuses_bad_input(flags, cause, capsys):
+    assert main(["doctor", *flags]) == 2 and cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "Qwen3-30B-A3B-FP8", "Qwen3-VL-30B-A3B-Instruct", "Gemma-4-26B-A4B-NVFP4"])
+def test_doctor_names_the_fast_paths_that_a_load_logs(name, tmp_path, capsys, caplog):
+    if name in PUBLISHED:
+        write_published(name, tmp_path)
+    else:
+        saved(tmp_path, tiny(name))
+    with caplog.at_level(logging.INFO, "trainer_ext"):
+        load_model(tmp_path, LoraConfig(r=2), use_kernels=False)
+    (logged,) = (message for message in caplog.messages if message.startswith("Fast paths of "))
+    assert main(["doctor", "--model", str(tmp_path)]) == 0
+    assert f"Fast paths of {tmp_path}: {logged.partition(': ')[2]}" in capsys.readouterr().out.splitlines()
+
+
+def test_the_json_gives_the_reason_of_each_fast_path_that_is_off(tmp_path, doctor):
+    tiny("gpt_oss").config.save_pretrained(tmp_path)
+    paths = doctor("--model", tmp_path)["model"]["fast_paths"]
+    assert paths["paged KV cache"] == {"enabled": True, "reason": None}
+    assert paths["packed update"] == {"enabled": False, "reason": "its attention has sinks"}
