@@ -20,9 +20,16 @@ def _has_native_bf16(x: Tensor, weight: Weight) -> bool:
     return both_bf16 and x.is_cpu and torch.cpu._is_avx512_bf16_supported()
 
 
-def _dequantize_for(weight: Weight, expert: int, dtype: torch.dtype, on_cpu: bool) -> Tensor:
-    """Return one expert's matrix in the dtype in which inputs of `dtype` are multiplied."""
-    return dequantize(weight, expert).to(torch.float32 if on_cpu and dtype.itemsize == 2 else dtype)
+def _multiplies_in_fp32(x: Tensor) -> bool:
+    """Return whether `x` has a 16-bit type that its device multiplies slowly, or not into an fp32 result."""
+    if x.is_cuda:
+        return x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) < (8, 0)
+    return x.is_cpu and x.itemsize == 2
+
+
+def _dequantize_for(weight: Weight, expert: int, x: Tensor) -> Tensor:
+    """Return one matrix, in the dtype in which `x` is multiplied."""
+    return dequantize(weight, expert).to(torch.float32 if _multiplies_in_fp32(x) else x.dtype)
 
 
 def _matmul(x: Tensor, weight: Weight, expert: int, fp8_activations: bool) -> Tensor:
@@ -32,11 +39,11 @@ def _matmul(x: Tensor, weight: Weight, expert: int, fp8_activations: bool) -> Te
     """
     if fp8_activations and weight.format == "fp8":
         return functional.linear(fake_quantize_activations(x), dequantize(weight, expert))
-    if x.is_cuda and x.itemsize == 2:
-        return torch.mm(x, _dequantize_for(weight, expert, x.dtype, x.is_cpu).T, out_dtype=torch.float32)
+    if x.is_cuda and x.itemsize == 2 and not _multiplies_in_fp32(x):
+        return torch.mm(x, _dequantize_for(weight, expert, x).T, out_dtype=torch.float32)
     if weight.format == "plain" and len(x) <= MAX_ROWS_WITHOUT_UPCAST and weight.data.stride(2) == 1:
         return functional.linear(x, weight.data[expert])
-    matrix = _dequantize_for(weight, expert, x.dtype, x.is_cpu)
+    matrix = _dequantize_for(weight, expert, x)
     return functional.linear(x.to(matrix.dtype), matrix)
 
 
@@ -47,12 +54,12 @@ class _FrozenMatmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Weight, expert: int, fp8_activations: bool) -> Tensor:
         ctx.weight = weight
         ctx.expert = expert
-        ctx.dtype = x.dtype
+        ctx.like = x.new_empty(0)
         return _matmul(x, weight, expert, fp8_activations)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None, None]:
-        matrix = _dequantize_for(ctx.weight, ctx.expert, ctx.dtype, grad_output.is_cpu)
+        matrix = _dequantize_for(ctx.weight, ctx.expert, ctx.like)
         return (grad_output.to(matrix.dtype) @ matrix).to(grad_output.dtype), None, None, None
 
 

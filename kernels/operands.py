@@ -120,7 +120,7 @@ class Activation:
     """One of the activations that the kernels fuse. Calling it runs the PyTorch reference.
 
     swiglu   silu(gate) * up, with all gate columns before the up columns
-    clamped  gpt-oss: gate * sigmoid(alpha * gate) * (up + 1), clamped to `limit`, with gate and up interleaved
+    clamped  gate * sigmoid(alpha * gate) * (up + 1), clamped to `limit`, with gate and up interleaved
     relu2    relu(x) ** 2, with no gate
     """
 

@@ -44,9 +44,11 @@ def test_grpo_samples_and_updates_on_the_models_own_logprobs(tmp_path, family, o
     trainer = GRPOTrainer(model, even_share, config, prompts(), processing_class=tokenizer())
     trainer.train()
     assert logged(trainer, "mismatch/max_logprob_gap")[0] < 1e-3 and logged(trainer, "grad_norm")[0] > 0
-    assert (
-        obstacle in caplog.text if obstacle else "which is slower" not in caplog.text.replace("The update attends", "")
-    )
+    if obstacle:
+        assert obstacle in caplog.text
+    else:
+        assert "transformers' cache" not in caplog.text
+        assert "padded rows" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -10,7 +10,7 @@ from support.tiny import even_share, logged, prompts
 
 from trainer_ext.errors import InputError
 from trainer_ext.log import log_once
-from trainer_ext.rollout import engine
+from trainer_ext.rollout import session
 from trainer_ext.trainers import step_metrics
 
 
@@ -50,15 +50,15 @@ def test_a_run_that_applied_no_step_fails_and_so_does_its_resume(tmp_path):
 def test_the_decode_graphs_are_freed_however_a_call_ends(tmp_path):
     failure = fail("on_step_end", 1, KeyError())
     alive = []
-    look = At("on_evaluate", 1, lambda: alive.append(base in engine._engines))
+    look = At("on_evaluate", 1, lambda: alive.append(base in session._states))
     trainer = grpo(tmp_path, failure, look, held_out=prompts(2), max_steps=1, eval_strategy="steps")
     base = trainer.model.get_base_model()
     with pytest.raises(KeyError):
         trainer.train()
-    assert base not in engine._engines
+    assert base not in session._states
     trainer.remove_callback(failure)
     trainer.train()
-    assert base not in engine._engines
+    assert base not in session._states
     trainer.evaluate()
     # An evaluation within a run keeps them for the next step.
     assert alive == [True, False]

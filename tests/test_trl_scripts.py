@@ -44,7 +44,7 @@ def test_a_script_and_the_command_train_alike(method, tmp_path, monkeypatch, rep
         "2",
         repeatable,
     ]
-    flags += ["--reward_funcs", "tiny.even_share", "--num_generations", "2", "--max_completion_length", "4"] * (
+    flags += ["--reward_funcs", "support.tiny.even_share", "--num_generations", "2", "--max_completion_length", "4"] * (
         method == "grpo"
     )
     source = resources.files("trl").joinpath(f"scripts/{method}.py").read_text(encoding="utf-8")

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import trl
 
-from .platforms.capabilities import FORMATS, capability
+from .platforms.capabilities import capability
 from .platforms.device import default_device, detect
+from .platforms.formats import FORMAT_CHOICES
 
 
 @dataclass
@@ -14,7 +15,7 @@ class _Shared:
         default="auto",
         metadata={
             "help": "How the frozen weights are held. auto keeps the checkpoint's.",
-            "choices": ["auto", *FORMATS],
+            "choices": list(FORMAT_CHOICES),
         },
     )
     fp8_activations: bool | None = field(

@@ -27,7 +27,7 @@ from .split_k import split_k_config, split_k_gemm
 MAX_SPLIT_K_ROWS = 128
 # For FP8 weights with bf16 activations, the Hopper kernel overtakes split-K sooner...
 MAX_SPLIT_K_ROWS_FP8 = 64
-# ...or later, if its tiles would be few and long. These bounds are the shape of Qwen3-30B-A3B's o_proj.
+# ...or later, if its tiles would be few and long. These bounds are the one shape, an o_proj, on which that was seen.
 MAX_SPLIT_K_ROWS_FP8_LONG_K = 256
 LONG_K_MAX_N = 2048
 LONG_K_MIN_K = 4096

@@ -6,6 +6,7 @@ import trl
 
 from ..configs import GRPOConfig, rank_by_reward
 from ..errors import InputError
+from ..loading.reward_models import check_reward_models
 from ..log import log_once
 from ..rollout.options import sampling_params
 from ..rollout.sequence import SamplingParams
@@ -21,6 +22,7 @@ def check_grpo(config: trl.GRPOConfig, given: dict[str, Any]) -> SamplingParams:
     _check_data(config, given)
     if not (given["reward_funcs"] or given["environment_factory"]):
         raise InputError("GRPO needs a reward: set `reward_funcs`.")
+    check_reward_models(given["reward_funcs"], config.model_init_kwargs)
     extra = config.generation_kwargs or {}
     options = {name: getattr(config, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
     params = sampling_params({**options, "max_new_tokens": config.max_completion_length, "do_sample": True, **extra}, 0)
