@@ -5,16 +5,22 @@ import copy
 import io
 import json
 import os
+import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+
+from support.tiny import even_share, lora, prompts, settings, tiny, tokenizer
+from trainer_ext import GRPOConfig, GRPOTrainer
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -22,7 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(200, {"data": [{"id": "base"}]})
 
     def do_POST(self):
-        body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server = self.server
         if server.fault == "stalls":
             server.closed.wait()
         elif "lora" in self.path and server.fault == "no updates":
@@ -43,12 +50,16 @@ class Handler(BaseHTTPRequestHandler):
 
 class Engine:
     def __init__(self, model, fault=None, processed_logprobs=False):
-        self.model, self.fault, self.processed = model.cpu().eval(), fault, processed_logprobs
-        self.adapters, self.names = {"base": self.model}, []
+        self.model = model.cpu().eval()
+        self.fault = fault
+        self.processed = processed_logprobs
+        self.adapters = {"base": self.model}
+        self.names = []  # Of every adapter that it has loaded.
 
     def load_lora_adapter(self, lora_name, lora_path):
         config = json.loads(Path(lora_path, "adapter_config.json").read_bytes())
-        tensors, model = load_file(Path(lora_path, "adapter_model.safetensors")), copy.deepcopy(self.model)
+        tensors = load_file(Path(lora_path, "adapter_model.safetensors"))
+        model = copy.deepcopy(self.model)
         for key in (key for key in tensors if key.endswith(".lora_A.weight")):
             change = tensors[key.replace("lora_A", "lora_B")] @ tensors[key] * config["lora_alpha"] / config["r"]
             path = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
@@ -68,10 +79,15 @@ class Engine:
         del self.adapters[lora_name]
 
     def sample(self, model, prompt, max_tokens, seed, temperature, stop_token_ids=(), **_):
-        model, noise, tokens, scores = self.adapters[model], torch.Generator().manual_seed(seed), [], []
+        model = self.adapters[model]
+        noise = torch.Generator().manual_seed(seed)
+        tokens = []
+        scores = []
         # Layers with no experts stay zero.
         routes = np.zeros((len(prompt) + max_tokens, len(model.model.layers), model.config.num_experts_per_tok), "u1")
-        new, at, cache = prompt, 0, None
+        new = prompt
+        at = 0
+        cache = None
 
         def record(index):
             return lambda _, inputs: routes[at : at + len(new), index].__setitem__(..., inputs[1].numpy())
@@ -80,7 +96,9 @@ class Engine:
         hooks = [mlp.experts.register_forward_pre_hook(record(index)) for index, mlp in layers]
         while len(tokens) < max_tokens and not (tokens and tokens[-1] in stop_token_ids):
             out = model(torch.tensor([new]), cache=cache, use_cache=True)
-            logits, cache, at = out.logits[0, -1], out.past_key_values, at + len(new)
+            logits = out.logits[0, -1]
+            cache = out.past_key_values
+            at += len(new)
             new = torch.multinomial((logits / temperature).softmax(0), 1, generator=noise).tolist()
             tokens += new
             scores += (logits / temperature if self.processed else logits).log_softmax(0)[new].tolist()
@@ -96,7 +114,8 @@ class StandIn(Engine, ThreadingHTTPServer):
     def __init__(self, *args, **kwargs):
         Engine.__init__(self, *args, **kwargs)
         ThreadingHTTPServer.__init__(self, ("127.0.0.1", 0), Handler)
-        self.lock, self.closed = threading.Lock(), threading.Event()
+        self.lock = threading.Lock()
+        self.closed = threading.Event()
         self.logins = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -110,7 +129,8 @@ class StandIn(Engine, ThreadingHTTPServer):
         choices = []
         for ids in prompt if isinstance(prompt[0], list) else [prompt]:
             tokens, scores, reason, routes = self.sample(model, ids, **settings)
-            np.save(saved := io.BytesIO(), routes)
+            saved = io.BytesIO()
+            np.save(saved, routes)
             names = [f"token_id:{token}" for token in tokens]
             logprobs = {"tokens": names, "token_logprobs": scores, "top_logprobs": [None] * len(tokens)}
             choice = {"prompt_token_ids": ids, "token_ids": tokens, "logprobs": logprobs, "finish_reason": reason}
@@ -119,7 +139,7 @@ class StandIn(Engine, ThreadingHTTPServer):
 
 
 class LLM(Engine):
-    """It refuses what vLLM refuses: a rank over the limit, a number used twice, and work while asleep."""
+    """It refuses what vLLM refuses: a rank over the limit, an id used twice, and work while asleep."""
 
     fault = None
 
@@ -127,20 +147,25 @@ class LLM(Engine):
         assert enable_lora and max_lora_rank in (1, 8, 16, 32, 64, 128, 256, 320, 512)
         assert enable_extensible_kv_cache is False and {"RANK", "LOCAL_RANK", "MASTER_PORT"} <= os.environ.keys()
         with torch.random.fork_rng(devices=[]):
-            weights = AutoModelForCausalLM.from_pretrained(model, dtype=options["dtype"])
+            weights = AutoModelForCausalLM.from_pretrained(model, dtype=options["dtype"], **options["hf_overrides"])
         super().__init__(weights, self.fault, logprobs_mode == "processed_logprobs")
-        self.options, self.environment, self.most = options, dict(os.environ), max_lora_rank
-        self.llm_engine, self.numbers, self.asleep = self, {}, False
+        self.model_name = model
+        self.options = options
+        self.environment = dict(os.environ)
+        self.max_lora_rank = max_lora_rank
+        self.llm_engine = self
+        self.lora_names = {}  # By id, of every adapter that it has loaded.
+        self.asleep = False
 
     @torch.no_grad()
     def add_lora(self, request):
-        assert not self.asleep and request.lora_int_id > 0 and request.lora_int_id not in self.numbers
-        assert json.loads(Path(request.lora_path, "adapter_config.json").read_bytes())["r"] <= self.most
-        self.numbers[request.lora_int_id] = request.lora_name
+        assert not self.asleep and request.lora_int_id > 0 and request.lora_int_id not in self.lora_names
+        assert json.loads(Path(request.lora_path, "adapter_config.json").read_bytes())["r"] <= self.max_lora_rank
+        self.lora_names[request.lora_int_id] = request.lora_name
         self.load_lora_adapter(request.lora_name, request.lora_path)
 
-    def remove_lora(self, number):
-        self.unload_lora_adapter(self.numbers[number])
+    def remove_lora(self, lora_id):
+        self.unload_lora_adapter(self.lora_names[lora_id])
 
     def sleep(self, level):
         assert self.options["enable_sleep_mode"] and level == 1
@@ -150,11 +175,11 @@ class LLM(Engine):
         self.asleep = False
 
     @torch.no_grad()
-    def generate(self, prompts, sampling_params, *, lora_request, use_tqdm):
+    def generate(self, requests, sampling_params, *, lora_request, use_tqdm):
         assert not self.asleep
         results = []
-        for prompt, settings in zip(prompts, sampling_params, strict=True):
-            tokens, scores, reason, routes = self.sample(lora_request.lora_name, prompt["prompt_token_ids"], **settings)
+        for prompt, params in zip(requests, sampling_params, strict=True):
+            tokens, scores, reason, routes = self.sample(lora_request.lora_name, prompt["prompt_token_ids"], **params)
             logprobs = [{token: SimpleNamespace(logprob=score)} for token, score in zip(tokens, scores, strict=True)]
             routes = routes if self.options["enable_return_routed_experts"] else None
             answer = SimpleNamespace(token_ids=tokens, logprobs=logprobs, finish_reason=reason, routed_experts=routes)
@@ -166,8 +191,38 @@ def lora_request(lora_name, lora_int_id, lora_path):
     return SimpleNamespace(lora_name=lora_name, lora_int_id=lora_int_id, lora_path=lora_path)
 
 
-# For `sys.modules`.
-MODULES = {
-    "vllm": SimpleNamespace(LLM=LLM, SamplingParams=dict, __spec__=ModuleSpec("vllm", None)),
-    "vllm.lora.request": SimpleNamespace(LoRARequest=lora_request),
-}
+@contextmanager
+def installed():
+    """Make `LLM` importable as vLLM's, keep loopback off any proxy, and shorten the policy check."""
+    with pytest.MonkeyPatch.context() as changes:
+        package = SimpleNamespace(LLM=LLM, SamplingParams=dict, __spec__=ModuleSpec("vllm", None))
+        changes.setitem(sys.modules, "vllm", package)
+        changes.setitem(sys.modules, "vllm.lora.request", SimpleNamespace(LoRARequest=lora_request))
+        changes.setenv("no_proxy", "127.0.0.1")
+        changes.setattr("trainer_ext.rollout.vllm.policy_check.PROBE_TOKENS", 8)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def stand_in_installed():
+    with installed():
+        yield
+
+
+def partly_dense(**changes):
+    """Return a model whose first layer has no experts. vLLM returns routes for that one too."""
+    return tiny(num_hidden_layers=3, mlp_only_layers=[0], **changes)
+
+
+def vllm_trainer(folder, model, adapter=lora, **changes):
+    options = {"use_vllm": True, "max_steps": 3, "learning_rate": 0.03, **changes}
+    config = GRPOConfig(**settings(folder, **options), num_generations=2, max_completion_length=6)
+    return GRPOTrainer(model, even_share, config, prompts(), None, tokenizer(), peft_config=adapter and adapter())
+
+
+def server_trainer(folder, url, model=None, **changes):
+    return vllm_trainer(folder, model or partly_dense(), vllm_mode="server", vllm_server_base_url=url, **changes)
+
+
+def colocated_trainer(folder, model, **changes):
+    return vllm_trainer(folder, model, vllm_mode="colocate", **changes)

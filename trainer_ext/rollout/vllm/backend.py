@@ -9,8 +9,9 @@ from tempfile import TemporaryDirectory
 
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
-from peft import PeftModel
+from peft import LoraConfig, PeftConfig, PeftModel
 
+from ...errors import InputError
 from ...export.vllm import write_for_vllm
 from ...layers.experts import experts_modules
 from ...models.inspection import has_dropout
@@ -20,6 +21,12 @@ from .colocate import VLLMColocatedEngine
 from .policy_check import MAX_KL, PolicyCheck
 from .protocol import logprobs_mode
 from .server import VLLMServerClient
+
+
+def require_lora(peft_config: PeftConfig | None) -> None:
+    """Raise InputError unless this is a LoRA config: vLLM gets nothing from the trainer but a LoRA adapter."""
+    if not isinstance(peft_config, LoraConfig):
+        raise InputError("`use_vllm` sends vLLM a LoRA adapter. Set `peft_config` or `use_peft`.")
 
 
 class VLLMBackend:
@@ -33,6 +40,7 @@ class VLLMBackend:
         output_dir: str,
         accelerator: Accelerator,
     ) -> None:
+        require_lora(model.peft_config.get("default"))
         self.vllm = vllm
         self.model = model
         self.params = params
