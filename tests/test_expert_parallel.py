@@ -1,78 +1,155 @@
-"""Expert parallel, with gloo ranks on loopback, against one process on the same batches."""
+"""Expert parallel, with gloo ranks on loopback, against one rank on the same batches."""
 
 import json
-import os
-import subprocess
-import sys
+import re
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
-from safetensors.torch import load_file
 from support import expert_parallel_jobs
-from support.tiny import DEVICE, exchanges, lora, saved, settings, tiny, tokenizer
-from test_eval import stock  # noqa: F401
-from test_quantized import BLOCK_FP8, block_fp8, mxfp4, write
+from support.gates import stock  # noqa: F401
+from support.launches import Launch, assert_same_training, launch, needs_cpu, torchrun
+from support.tiny import exchanges, lora, settings, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.recipe.settings import SHIPPED
 
-EQUAL = ["sft", "fp8", "nvfp4", "stacked", "mxfp4", "object", "grpo", "accumulated", "buckets", "recurrent", "idle"]
+JOBS = [
+    "sft",
+    "fp8",
+    "nvfp4",
+    "stacked_experts",
+    "mxfp4",
+    "loaded_model",
+    "grpo",
+    "accumulated",
+    "padded_decode",
+    "recurrent",
+    "idle_rank",
+]
+REFUSALS = {
+    "indivisible": r"3 experts cannot be divided among 2 processes. They can among 1, 3",
+    "dense_model": "no experts",
+    "adafactor": "`optim`",
+    "save_pretrained": r"trainer\.save_model",
+}
 
 
-def launch(ranks, size, *jobs):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command += ["--nproc-per-node", str(ranks), expert_parallel_jobs.__file__, str(size), *jobs]
-    subprocess.run(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=400, check=True)
+def launch_in_pairs(folder, world_size, *jobs):
+    """Run jobs with expert_parallel_size=2."""
+    return launch(folder, world_size, *torchrun(world_size), "-m", "support.expert_parallel_jobs", 2, *jobs)
 
 
-def facts(job, ranks, rank=0):
-    return torch.load(f"{job}_{rank}_of_{ranks}.pt")
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("expert_parallel")
+    expert_parallel_jobs.write_checkpoints(folder)
+    return folder
 
 
-def assert_as_one_process(job, ranks, alone=None):
-    ours, theirs = (load_file(f"{name}/adapter_model.safetensors") for name in (f"{job}_{ranks}", f"{alone or job}_1"))
-    torch.testing.assert_close(ours, theirs, atol=5e-6, rtol=0, msg=lambda text: f"{job}: {text}")
-    norms, expected = facts(job, ranks)["grad_norm"], facts(alone or job, 1)["grad_norm"]
-    assert norms == pytest.approx(expected, rel=1e-4) and min(norms) > 0.01, job
+@pytest.fixture(scope="module")
+def two_ranks(folder):
+    return launch_in_pairs(folder, 2, *JOBS, "grpo_resumed", "tools", *REFUSALS)
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="its ranks share a CPU; hide the GPU to run it")
-def test_divided_experts_train_save_resume_and_evaluate_as_one_process_does(stock, tmp_path):  # noqa: F811
-    saved("qwen3_moe"), saved("gpt_oss", tiny("gpt_oss"))
-    write(tmp_path / "fp8", tiny(), block_fp8, BLOCK_FP8)
-    write(tmp_path / "mxfp4", tiny("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj"))
+@pytest.fixture(scope="module")
+def four_ranks(folder, two_ranks):
+    """Two expert-parallel groups. They resume from a checkpoint of `two_ranks`."""
+    return launch_in_pairs(folder, 4, "resumed", "grpo")
+
+
+@pytest.fixture(scope="module")
+def one_rank(folder, two_ranks):
+    with chdir(folder):
+        expert_parallel_jobs.run(*JOBS, "resumed")
+    return Launch(folder, 1)
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", JOBS)
+def test_two_ranks_train_as_one_does(two_ranks, one_rank, job):
+    assert_same_training(two_ranks, job, one_rank)
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", JOBS)
+def test_each_of_two_ranks_holds_half_of_the_experts(two_ranks, one_rank, job):
+    for result in two_ranks.results(job):
+        assert 2 * result["expert_bytes"] == one_rank.result(job)["expert_bytes"]
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", ["sft", "stacked_experts"])
+def test_a_rank_reads_only_its_local_experts(two_ranks, job):
+    # Two of four experts, for two projections in each of two layers.
+    assert two_ranks.result(job)["experts_read"] == [2] * 4
+
+
+@needs_cpu
+def test_two_groups_train_as_one_rank_does(four_ranks, one_rank):
+    assert_same_training(four_ranks, "grpo", one_rank)
+
+
+@needs_cpu
+def test_grpo_resumes_between_two_steps_on_the_same_rollouts(two_ranks, one_rank):
+    assert_same_training(two_ranks, "grpo_resumed", one_rank, "grpo")
+
+
+@needs_cpu
+@pytest.mark.parametrize("resumer", ["one_rank", "four_ranks"])
+def test_a_checkpoint_resumes_at_another_world_size(request, one_rank, resumer):
+    assert_same_training(request.getfixturevalue(resumer), "resumed", one_rank, "sft")
+
+
+@needs_cpu
+def test_a_rank_takes_tool_turns_after_the_other_has_finished(two_ranks):
+    assert min(two_ranks.result("tools")["tools/call_frequency"]) > 0
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", ["grpo", "padded_decode", "tools"])
+def test_rollouts_have_the_logprobs_of_the_update(two_ranks, job):
+    assert max(two_ranks.result(job)["mismatch/max_logprob_gap"]) < 1e-3
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", REFUSALS)
+def test_every_rank_refuses_what_expert_parallel_cannot_do(two_ranks, job):
+    for message in two_ranks.results(job):
+        assert re.search(REFUSALS[job], message)
+    assert not (two_ranks.folder / "partial").exists()
+
+
+@needs_cpu
+def test_the_ranks_exit_cleanly(two_ranks, four_ranks):
+    for ended in (two_ranks, four_ranks):
+        assert ended.returncode == 0, ended.output[-8000:]
+
+
+@needs_cpu
+@pytest.mark.usefixtures("stock")
+def test_eval_on_two_ranks_gives_the_scores_of_one(tmp_path):
+    def scores(world_size):
+        (gate,) = json.loads(Path(f"eval_{world_size}.json").read_bytes())["gates"]
+        return [score["measured"] for score in gate["scores"]]
+
     metrics = {"say": ("exact_match,none", 0), "pick": ("acc,none", 0), "read": ("bits_per_byte,none", 99)}
     tasks = [{"name": task, "metrics": [{"name": name, "value": value}]} for task, (name, value) in metrics.items()]
     Path("gate.yaml").write_text(yaml.safe_dump({"model_name": "model", "include_path": "tasks", "tasks": tasks}))
-
-    launch(2, 2, *EQUAL, "grpo_resumed", "tools", "refusals", "eval")
-    launch(4, 2, "resumed", "grpo")
-    expert_parallel_jobs.run(*EQUAL, "resumed", "eval")
-
-    for job in EQUAL:
-        assert_as_one_process(job, 2)
-        assert [2 * facts(job, 2, rank)["bytes"] for rank in (0, 1)] == [facts(job, 1)["bytes"]] * 2, job
-    # Each process read two of a layer's four experts, and never held the others.
-    assert facts("sft", 2)["read"] == facts("stacked", 2)["read"] == [2] * 4
-    assert_as_one_process("grpo", 4)
-    assert_as_one_process("grpo_resumed", 2, alone="grpo")
-    for ranks in (1, 4):
-        assert_as_one_process("resumed", ranks, alone="sft")
-    assert min(facts("tools", 2)["tools/call_frequency"]) > 0
-    assert max(gap for job in ("tools", "grpo") for gap in facts(job, 2)["mismatch/max_logprob_gap"]) < 1e-3
-    alone, divided = (json.loads(Path(f"eval_{ranks}.json").read_bytes())["gates"][0]["scores"] for ranks in (1, 2))
-    assert [each["measured"] for each in divided] == pytest.approx([each["measured"] for each in alone], rel=1e-5)
-    assert alone[0]["measured"] > 0.3
+    ended = launch_in_pairs(tmp_path, 2, "eval")
+    assert ended.returncode == 0, ended.output[-8000:]
+    expert_parallel_jobs.run("eval")
+    assert scores(2) == pytest.approx(scores(1), rel=1e-5)
+    assert scores(1)[0] > 0.3
 
 
 @pytest.mark.parametrize("size", [0, 2])
-def test_a_launch_with_too_few_processes_is_refused(tmp_path, size):
+def test_a_size_that_does_not_divide_the_world_size_is_refused(tmp_path, size):
     config = SFTConfig(**settings(tmp_path), expert_parallel_size=size)
     with pytest.raises(ValueError, match="must divide the number of processes, and the launch gave 1"):
-        SFTTrainer("not/read", config, None, exchanges(), None, tokenizer(), peft_config=lora())
+        SFTTrainer(str(tmp_path / "not-read"), config, None, exchanges(), None, tokenizer(), peft_config=lora())
 
 
 @pytest.mark.parametrize(

@@ -1,88 +1,167 @@
-"""FSDP2, with two gloo ranks on loopback, against one process on the same batches."""
+"""FSDP2, with two gloo ranks on loopback, against one rank on the same batches."""
 
-import os
-import socket
-import subprocess
-import sys
+import re
+from contextlib import chdir
 
 import pytest
 from peft import IA3Config, PeftModel
 from support import fsdp_jobs
-from support.tiny import DEVICE, adapter_weights, exchanges, lora, saved, settings, tiny, tokenizer
-from test_expert_parallel import assert_as_one_process, facts
-from test_quantized import BLOCK_FP8, block_fp8, mxfp4, write
+from support.expert_parallel_jobs import write_checkpoints
+from support.launches import Launch, assert_same_training, free_port, launch, needs_cpu
+from support.tiny import adapter_weights, exchanges, lora, saved, settings, tiny, tokenizer
 
 from trainer_ext import SFTConfig, SFTTrainer
 from trainer_ext.cli.main import main
 from trainer_ext.recipe.settings import SHIPPED
 
 FSDP2 = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
-FROM_FILES = ["fp8", "nvfp4", "mxfp4", "grpo", "accumulated", "fp8_grpo"]
-EQUAL = [*FROM_FILES, "object", "latent", "recurrent", "capped", "router", "mixed", "server", "colocated"]
+LOADED_BY_NAME = ["sft", "fp8", "nvfp4", "mxfp4", "grpo", "accumulated", "fp8_grpo"]
+OTHER_GRPO_JOBS = ["mla", "recurrent", "softcap", "router", "vllm_server", "vllm_colocate"]
+JOBS = [*LOADED_BY_NAME, *OTHER_GRPO_JOBS, "loaded_model", "modules_to_save"]
+REFUSALS = {
+    "on_cpus": "accelerate would run MULTI_CPU in its place",
+    "save_pretrained": r"trainer\.save_model",
+    "copied_before_read": r"copies .*modules_to_save.* before FSDP has read it",
+    "offload_params": "offload_params",
+    "activation_checkpointing": "other routing",
+    "no_memory": r"gathers all the weights.*expert_parallel_size",
+}
 
 
-def launch(*jobs):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", SHIPPED / "accelerate/fsdp2.yaml"]
-    command += ["--num_processes", "2", "--mixed_precision", "no", "--main_process_port", str(port)]
-    command += ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", "--fsdp_cpu_ram_efficient_loading", "true"]
-    subprocess.run(
-        [*command, fsdp_jobs.__file__, *jobs], env={**os.environ, "OMP_NUM_THREADS": "1"}, timeout=400, check=True
-    )
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The models, and a checkpoint that one rank has saved."""
+    folder = tmp_path_factory.mktemp("fsdp")
+    write_checkpoints(folder)
+    with chdir(folder):
+        fsdp_jobs.run("sft")
+    return folder
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="its ranks share a CPU; hide the GPU to run it")
-def test_a_sharded_model_trains_saves_and_resumes_as_one_process_does(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    saved("qwen3_moe")
-    write(tmp_path / "fp8", tiny(), block_fp8, BLOCK_FP8)
-    write(tmp_path / "mxfp4", tiny("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj"))
+@pytest.fixture(scope="module")
+def two_ranks(folder):
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", SHIPPED / "accelerate/fsdp2.yaml"]
+    launcher += ["--num_processes", 2, "--mixed_precision", "no", "--main_process_port", free_port()]
+    launcher += ["--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP", "--fsdp_cpu_ram_efficient_loading", "true"]
+    jobs = [*JOBS, "bf16", "resumed", "grpo_resumed", "tools", "disjoint_experts", *fsdp_jobs.REFUSALS]
+    return launch(folder, 2, *launcher, "-m", "support.fsdp_jobs", *jobs)
 
-    fsdp_jobs.run("sft")
-    launch("sft", *EQUAL, "bf16", "resumed", "grpo_resumed", "tools", "disjoint", "refusals")
-    fsdp_jobs.run(*EQUAL, "bf16", "resumed")
 
-    for job in ("sft", *EQUAL):
-        assert_as_one_process(job, 2)
-        for rank in (0, 1):
-            ours, alone = facts(job, 2, rank), facts(job, 1)
-            assert ours["greedy"] == alone["greedy"] and ours["eval_loss"] == pytest.approx(alone["eval_loss"]), job
-            assert 0.45 < ours["bytes"] / alone["bytes"] < 0.55 and not alone["sharded"], job
-            assert any("lora_A" in name for name in ours["sharded"]), job
-            assert max(ours["mismatch/max_logprob_gap"], default=0) < 1e-3, job
-    assert facts("bf16", 2)["grad_norm"] == pytest.approx(facts("bf16", 1)["grad_norm"], rel=0.02)
-    # Each resumed the other's checkpoint.
-    for ranks in (1, 2):
-        assert_as_one_process("resumed", ranks, alone="sft")
-    assert_as_one_process("grpo_resumed", 2, alone="grpo")
-    # A layer was sharded before the next one was read.
-    assert all(facts(job, 2)["read"] == [1, 2] for job in ("sft", *FROM_FILES))
-    # Two layers, gathered for each of two rollouts and for one look at the attention.
-    assert facts("grpo", 2)["gathers"] == 6
-    assert max(facts("tools", 2)["mismatch/max_logprob_gap"]) < 1e-3
-    # An expert that is idle in one process gets the other's gradient, whichever holds its rows. Stock PEFT opens it.
-    before = adapter_weights(fsdp_jobs.disjoint("unused").model)
-    after = adapter_weights(PeftModel.from_pretrained(tiny(), "disjoint_2"))
-    assert all((after[name] != before[name]).view(4, -1).any(1).all() for name in before if "experts.lora_A" in name)
+@pytest.fixture(scope="module")
+def one_rank(folder, two_ranks):
+    with chdir(folder):
+        fsdp_jobs.run(*(job for job in JOBS if job != "sft"), "bf16", "resumed")
+    return Launch(folder, 1)
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", JOBS)
+def test_two_ranks_train_as_one_does(two_ranks, one_rank, job):
+    assert_same_training(two_ranks, job, one_rank)
+
+
+@needs_cpu
+def test_two_ranks_train_in_bf16_as_one_does(two_ranks, one_rank):
+    assert two_ranks.result("bf16")["grad_norm"] == pytest.approx(one_rank.result("bf16")["grad_norm"], rel=0.02)
+
+
+@needs_cpu
+def test_two_ranks_evaluate_as_one_does(two_ranks, one_rank):
+    expected = one_rank.result("modules_to_save")["eval_loss"]
+    assert len(expected) == 3
+    for result in two_ranks.results("modules_to_save"):
+        assert result["eval_loss"] == pytest.approx(expected)
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", JOBS)
+def test_each_rank_generates_as_an_unsharded_model_does(two_ranks, one_rank, job):
+    for result in two_ranks.results(job):
+        assert result["greedy"] == one_rank.result(job)["greedy"]
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", JOBS)
+def test_each_rank_holds_half_of_the_layers_and_of_their_adapter(two_ranks, one_rank, job):
+    reference = one_rank.result(job)
+    assert not reference["sharded"]
+    for result in two_ranks.results(job):
+        assert 0.45 < result["layer_bytes"] / reference["layer_bytes"] < 0.55
+        assert any("lora_A" in name for name in result["sharded"])
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", ["grpo", "accumulated", "fp8_grpo", "tools", *OTHER_GRPO_JOBS])
+def test_rollouts_have_the_logprobs_of_the_update(two_ranks, job):
+    for result in two_ranks.results(job):
+        assert max(result["mismatch/max_logprob_gap"]) < 1e-3
+
+
+@needs_cpu
+@pytest.mark.parametrize("resumer", ["one_rank", "two_ranks"])
+def test_a_checkpoint_resumes_at_another_world_size(request, one_rank, resumer):
+    assert_same_training(request.getfixturevalue(resumer), "resumed", one_rank, "sft")
+
+
+@needs_cpu
+def test_grpo_resumes_between_two_steps_on_the_same_rollouts(two_ranks, one_rank):
+    assert_same_training(two_ranks, "grpo_resumed", one_rank, "grpo")
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", LOADED_BY_NAME)
+def test_a_layer_is_sharded_before_the_next_is_read(two_ranks, job):
+    assert two_ranks.result(job)["layers_read"] == [1, 2]
+
+
+@needs_cpu
+def test_a_rollout_all_gathers_each_layer_once(two_ranks):
+    # Two layers, for each of two rollouts and for the probe of the model's attention.
+    assert two_ranks.result("grpo")["unshard_calls"] == 6
+
+
+@needs_cpu
+def test_an_expert_that_is_idle_on_one_rank_gets_the_others_gradient(two_ranks, tmp_path):
+    two_ranks.result("disjoint_experts")
+    with chdir(tmp_path):
+        before = adapter_weights(fsdp_jobs.with_disjoint_experts("untrained").model)
+    after = adapter_weights(PeftModel.from_pretrained(tiny(), two_ranks.folder / "disjoint_experts_2"))
+    moved = [(after[name] != before[name]).view(4, -1).any(1).tolist() for name in before if "experts.lora_A" in name]
+    assert moved == [[True] * 4] * 2
+
+
+@needs_cpu
+@pytest.mark.parametrize("job", REFUSALS)
+def test_every_rank_refuses_what_fsdp_cannot_do(two_ranks, job):
+    for message in two_ranks.results(job):
+        assert re.search(REFUSALS[job], message)
+    assert not (two_ranks.folder / "partial").exists()
+
+
+@needs_cpu
+def test_the_ranks_exit_cleanly(two_ranks):
+    assert two_ranks.returncode == 0, two_ranks.output[-8000:]
 
 
 @pytest.mark.parametrize(
-    ("launched", "changes", "adapter", "cause"),
-    [({"ACCELERATE_USE_FSDP": "true"}, {}, lora(), "must be version 2"),
-     ({"ACCELERATE_USE_DEEPSPEED": "true"}, {}, lora(), "DeepSpeed is not supported"),
-     (FSDP2, {}, lora(), "one process with no process group"), (FSDP2, {}, None, "only adapters train"),
-     (FSDP2, {"expert_parallel_size": 2}, lora(), "do not work together"),
-     (FSDP2, {"optim": "adafactor"}, lora(), "`optim`"), (FSDP2, {}, lora(use_dora=True), "`use_dora` reads"),
-     (FSDP2, {}, IA3Config(), "needs a loaded model")],
-)  # fmt: skip
-def test_what_fsdp_cannot_honour_is_refused_before_loading(tmp_path, monkeypatch, launched, changes, adapter, cause):
+    ("variables", "changes", "adapter", "cause"),
+    [
+        ({"ACCELERATE_USE_FSDP": "true"}, {}, lora(), "must be version 2"),
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, {}, lora(), "DeepSpeed is not supported"),
+        (FSDP2, {}, lora(), "one process with no process group"),
+        (FSDP2, {}, None, "only adapters train"),
+        (FSDP2, {"expert_parallel_size": 2}, lora(), "do not work together"),
+        (FSDP2, {"optim": "adafactor"}, lora(), "`optim`"),
+        (FSDP2, {}, lora(use_dora=True), "`use_dora` reads"),
+        (FSDP2, {}, IA3Config(), "needs a loaded model"),
+    ],
+)
+def test_unsupported_settings_are_refused_before_loading(tmp_path, monkeypatch, variables, changes, adapter, cause):
     config = SFTConfig(**settings(tmp_path, **changes))
-    for name, value in launched.items():
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=cause):
-        SFTTrainer("not/read", config, None, exchanges(), None, tokenizer(), peft_config=adapter)
+        SFTTrainer(str(tmp_path / "not-read"), config, None, exchanges(), None, tokenizer(), peft_config=adapter)
 
 
 def test_a_recipe_that_asks_for_fsdp_is_refused_without_a_launcher(tmp_path, monkeypatch, capsys):

@@ -9,99 +9,148 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from support.launches import Launch, job_env
 from support.tiny import saved
 
 pytestmark = pytest.mark.gpu
-SECONDS = int(os.environ.get("ONE_GPU_SECONDS", 240))  # Then each process prints where it stands, and exits.
-ALONE = ("alone", "none", 1)
-LAUNCHES = [(mode, *pair) for mode in ("data", "expert", "fsdp") for pair in (("nccl", 1), ("gloo", 2))]
-SCRIPT = Path(__file__).with_name("one_gpu_jobs.py")
+SECONDS = int(os.environ.get("ONE_GPU_SECONDS", 240))  # Then each rank prints its stack, and exits.
 
 
-class Launch:
-    def __init__(self, folder, model, port, mode, backend, ranks):
-        self.folder, self.ranks, self.processes = folder, ranks, []
+class Setup(NamedTuple):
+    mode: str
+    backend: str
+    world_size: int
+
+    def __str__(self):
+        return f"{self.mode}-{self.backend}"
+
+
+class Tolerance(NamedTuple):
+    grad_norm: float
+    logprob: float
+    adapter: float
+
+
+REFERENCE = Setup("single", "none", 1)
+SETUPS = [Setup(mode, *ranks) for mode in ("data", "expert", "fsdp") for ranks in (("nccl", 1), ("gloo", 2))]
+# GRPO runs in fp32, and SFT in bf16, where a router's near ties fall either way.
+TOLERANCES = {"grpo": Tolerance(2e-3, 1e-3, 1e-4), "sft": Tolerance(0.1, 0.1, 5e-3)}
+
+every_setup = pytest.mark.parametrize("setup", SETUPS, ids=str)
+every_job = pytest.mark.parametrize("job", TOLERANCES)
+
+
+class RunningLaunch:
+    """The ranks of one setup. No launcher starts them, since it would give each a GPU of its own."""
+
+    def __init__(self, setup, folder, model, port):
+        self.setup = setup
+        self.folder = folder
+        self.processes = []
         folder.mkdir()
-        env = {**os.environ, "OMP_NUM_THREADS": "1", "TRAINER_EXT_TABLES": str(folder)}
-        if backend != "none":
-            # To accelerate, each process is the only one on its node, so all take the first GPU.
-            env |= {"WORLD_SIZE": str(ranks), "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-            env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        if mode == "fsdp":
+        env = job_env(TRAINER_EXT_TABLES=str(folder))
+        if setup.mode == "fsdp":
             env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
         # Each half of the launches compiles one job's kernels, and finds the other's in Triton's cache.
-        jobs = ["grpo", "sft"] if ranks == 2 else ["sft", "grpo"]
-        command = [sys.executable, SCRIPT, mode, backend, model, str(SECONDS), *jobs]
-        for rank in range(ranks):
+        jobs = ["grpo", "sft"] if setup.world_size == 2 else ["sft", "grpo"]
+        command = [sys.executable, "-m", "support.one_gpu_jobs", setup.mode, setup.backend, model, str(SECONDS), *jobs]
+        for rank in range(setup.world_size):
+            if setup.backend != "none":
+                # To accelerate, each rank is the only one on its node, so all take the first GPU.
+                env |= {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(setup.world_size)}
+                env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+                env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
             with (folder / f"{rank}.log").open("w") as log:
-                own = env | {"RANK": str(rank)} if backend != "none" else env
-                self.processes.append(subprocess.Popen(command, cwd=folder, env=own, stdout=log, stderr=log))
+                self.processes.append(subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log))
         self.deadline = time.monotonic() + SECONDS + 10
 
     def wait(self):
-        while None in (codes := [each.poll() for each in self.processes]) and time.monotonic() < self.deadline:
+        """Return the launch once it has ended. A rank that fails leaves the others two seconds."""
+        while time.monotonic() < self.deadline:
+            codes = [process.poll() for process in self.processes]
+            if None not in codes:
+                break
             if any(codes):
                 self.deadline = min(self.deadline, time.monotonic() + 2)
             time.sleep(0.1)
         self.stop()
-        if codes != [0] * self.ranks:
-            logs = [(self.folder / f"{rank}.log").read_text(errors="replace")[-3000:] for rank in range(self.ranks)]
-            done = sorted(path.name for path in self.folder.glob("*.pt"))
-            pytest.fail("\n---\n".join([f"{self.folder.name}: exit codes {codes}, finished {done}", *logs]), False)
+        returncode = max((process.returncode for process in self.processes), key=abs)
+        logs = [path.read_text(errors="replace")[-3500:] for path in sorted(self.folder.glob("*.log"))]
+        return Launch(self.folder, self.setup.world_size, returncode, "\n---\n".join(logs))
 
     def stop(self):
         for process in self.processes:
             process.kill()
             process.wait()
 
-    def facts(self, job, rank=0):
-        return torch.load(self.folder / f"{job}_{rank}_of_{self.ranks}.pt")
-
-    def adapter(self, job):
-        return load_file(self.folder / f"{job}_{self.ranks}/adapter_model.safetensors")
-
 
 @pytest.fixture(scope="module")
 def launches(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launches")
-    chosen = [item.callspec.params["launch"] for item in request.session.items if item.path == request.path]
-    model, wanted = saved(folder / "model"), [ALONE, *chosen]
+    model = saved(folder / "model")
+    selected = [item.callspec.params["setup"] for item in request.session.items if item.path == request.path]
+    # The sockets stay open until all are bound, so that the ports differ.
     with ExitStack() as stack:
-        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in wanted]
-    started = {
-        each: Launch(folder / "_".join(each[:2]), model, port, *each) for each, port in zip(wanted, ports, strict=True)
-    }
-    yield started
-    for launch in started.values():
+        ports = {
+            setup: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for setup in dict.fromkeys([REFERENCE, *selected])
+        }
+    running = {setup: RunningLaunch(setup, folder / str(setup), model, port) for setup, port in ports.items()}
+    yield running
+    for launch in running.values():
         launch.stop()
 
 
-@pytest.mark.parametrize("launch", LAUNCHES, ids=lambda launch: "-".join(launch[:2]))
-def test_a_mode_trains_and_decodes_on_the_kernels_as_one_process_does(launches, launch):
-    (mode, backend, ranks), ours, alone = launch, launches[launch], launches[ALONE]
-    ours.wait()
-    alone.wait()
-    # GRPO runs in fp32, and SFT in bf16, where a router's near ties fall either way.
-    for job, error, gap in (("grpo", 2e-3, 1e-3), ("sft", 0.1, 0.1)):
-        expected = alone.facts(job)
-        for facts in (ours.facts(job, rank) for rank in range(ranks)):
-            said = f"{job}: {facts}, and alone: {expected}"
-            assert (facts["ranks"], facts["backend"]) == (ranks, backend), said
-            # accelerate leaves a single process out of DDP.
-            wrapper = "FSDP" if mode == "fsdp" else "DistributedDataParallel" if ranks > 1 else "Peft"
-            assert facts["wrapper"].startswith(wrapper), said
-            assert facts["grad_norm"] == pytest.approx(expected["grad_norm"], rel=error), said
-            assert min(facts["grad_norm"]) > 0.01 and max([facts["generate_gap"], *facts["mismatch"]]) < gap, said
-            if mode == "fsdp":
-                assert set(facts["shares"]) == {1 / ranks}, said
-            else:
-                assert facts["expert_bytes"] * (ranks if mode == "expert" else 1) == expected["expert_bytes"], said
-            assert bool(facts["captured"]) == (mode == "expert"), said
-            assert facts["kernels"] and bool(facts["graphs"]) == (launch[:2] != ("expert", "gloo")), said
-            assert any(facts["captured"]) == (launch[:2] == ("expert", "nccl")), said
-        torch.testing.assert_close(ours.adapter(job), alone.adapter(job), atol=error / 20, rtol=0)
+@every_setup
+def test_every_rank_exits_cleanly(launches, setup):
+    ended = launches[setup].wait()
+    assert ended.returncode == 0, ended.output
+
+
+@every_setup
+@every_job
+def test_a_mode_trains_as_one_rank_does(launches, setup, job):
+    ours = launches[setup].wait()
+    reference = launches[REFERENCE].wait()
+    tolerance = TOLERANCES[job]
+    for result in ours.results(job):
+        assert result["grad_norm"] == pytest.approx(reference.result(job)["grad_norm"], rel=tolerance.grad_norm)
+        assert min(result["grad_norm"]) > 0.01
+    torch.testing.assert_close(ours.adapter(job), reference.adapter(job), atol=tolerance.adapter, rtol=0)
+
+
+@every_setup
+@every_job
+def test_rollouts_have_the_logprobs_of_a_forward(launches, setup, job):
+    for result in launches[setup].wait().results(job):
+        assert max([result["generate_gap"], *result["mismatch"]]) < TOLERANCES[job].logprob, result
+
+
+@every_setup
+@every_job
+def test_a_mode_wraps_and_shards_the_model(launches, setup, job):
+    all_expert_bytes = launches[REFERENCE].wait().result(job)["expert_bytes"]
+    for result in launches[setup].wait().results(job):
+        assert (result["world_size"], result["backend"]) == (setup.world_size, setup.backend)
+        if setup.mode == "fsdp":
+            assert result["wrapper"].startswith("FSDP")
+            assert result["local_fractions"] == {1 / setup.world_size}
+        else:
+            # accelerate leaves a single rank out of DDP.
+            assert result["wrapper"].startswith("DistributedDataParallel" if setup.world_size > 1 else "Peft")
+            num_shards = setup.world_size if setup.mode == "expert" else 1
+            assert result["expert_bytes"] * num_shards == all_expert_bytes
+
+
+@every_setup
+@every_job
+def test_decode_runs_from_cuda_graphs_unless_it_dispatches_over_gloo(launches, setup, job):
+    for result in launches[setup].wait().results(job):
+        assert result["uses_triton"], result
+        assert bool(result["num_graphs"]) == (str(setup) != "expert-gloo"), result
+        assert bool(result["decode_dispatches"]) == (setup.mode == "expert"), result
+        assert bool(result["captured_dispatches"]) == (str(setup) == "expert-nccl"), result

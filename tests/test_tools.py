@@ -1,19 +1,16 @@
 """Multi-turn GRPO: every turn runs on our engine."""
 
+from dataclasses import dataclass
+from unittest.mock import patch
+
 import pytest
 import torch
 from datasets import Dataset
 from support.tiny import chat_tokenizer, even_share, logged, lora, settings, tiny
+from support.tools import TOOL_RESULT, look_up, parse_response
 from trl.trainer import grpo_trainer
 
 from trainer_ext import GRPOConfig, GRPOTrainer
-
-RESULT = "the tool's own words"
-
-
-def look_up() -> str:
-    """Look."""
-    return RESULT
 
 
 class Environment:
@@ -22,45 +19,74 @@ class Environment:
 
     def look_up(self) -> str:
         """Look."""
-        return RESULT
+        return TOOL_RESULT
 
 
-def parse_response(tokenizer, ids, **_):
-    """A random model writes no tool call, so half of its turns are read as one."""
-    calls = [{"type": "function", "function": {"name": "look_up", "arguments": {}}}]
-    return {"role": "assistant", "content": "text", **({"tool_calls": calls} if ids and ids[0] % 2 else {})}
+@dataclass
+class Run:
+    """A finished run, with the batches that it trained on, and the tokens of each prefill forward."""
+
+    trainer: GRPOTrainer
+    batches: list
+    prefill_tokens: list
 
 
-@pytest.mark.parametrize(
-    "given", [{"tools": [look_up]}, {"environment_factory": Environment}], ids=["tools", "environment"]
+@pytest.fixture(
+    scope="module", params=[{"tools": [look_up]}, {"environment_factory": Environment}], ids=["tools", "environment"]
 )
-def test_turns_are_sampled_from_the_policy_and_tool_output_is_masked(tmp_path, given, monkeypatch):
-    monkeypatch.setattr(grpo_trainer, "parse_response", parse_response)
-    words, batches, prefilled = chat_tokenizer(), [], []
+def run(request, tmp_path_factory):
+    words = chat_tokenizer()
     model = tiny(vocab_size=len(words))
     model.generate = None
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": f"{n} + 1?"}]} for n in range(4)])
     config = GRPOConfig(
-        **settings(tmp_path, max_steps=2, per_device_train_batch_size=8), num_generations=4, max_completion_length=200,
-        max_tool_calling_iterations=2, generation_kwargs={"eos_token_id": list(range(1, len(words), 8))},
-    )  # fmt: skip
-    trainer = GRPOTrainer(model, even_share, config, rows, processing_class=words, peft_config=lora(), **given)
-    compute_loss = trainer._compute_loss
-    trainer._compute_loss = lambda model, batch: batches.append(batch) or compute_loss(model, batch)
-    model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: prefilled.append(ids[0].numel()) if not torch.is_grad_enabled() and ids[0].numel() > 8 else None
+        **settings(tmp_path_factory.mktemp("run"), max_steps=2, per_device_train_batch_size=8),
+        num_generations=4,
+        max_completion_length=200,
+        max_tool_calling_iterations=2,
+        generation_kwargs={"eos_token_id": list(range(1, len(words), 8))},
     )
-    trainer.train()
+    trainer = GRPOTrainer(model, even_share, config, rows, processing_class=words, peft_config=lora(), **request.param)
+    run = Run(trainer, batches=[], prefill_tokens=[])
+    compute_loss = trainer._compute_loss
 
+    def recording_compute_loss(model, batch):
+        run.batches.append(batch)
+        return compute_loss(model, batch)
+
+    def count_prefill(_, inputs):
+        # A decode step has at most one token for each of the 8 sequences.
+        if not torch.is_grad_enabled() and inputs[0].numel() > 8:
+            run.prefill_tokens.append(inputs[0].numel())
+
+    trainer._compute_loss = recording_compute_loss
+    model.get_input_embeddings().register_forward_pre_hook(count_prefill)
+    with patch.object(grpo_trainer, "parse_response", parse_response):
+        trainer.train()
     assert min(logged(trainer, "tools/call_frequency")) > 0.3
-    for batch in batches:
-        ids, present, sampled = batch["completion_ids"], batch["completion_mask"].bool(), batch["tool_mask"].bool()
-        assert RESULT in words.decode(ids[present & ~sampled]) and RESULT not in words.decode(ids[present & sampled])
-    assert max(logged(trainer, "mismatch/max_logprob_gap")) < 1e-3
-    assert logged(trainer, "mismatch/routing_flips") == [0, 0]
+    return run
+
+
+def test_tool_output_is_masked(run):
+    decode = run.trainer.processing_class.decode
+    assert len(run.batches) == 2
+    for batch in run.batches:
+        present = batch["completion_mask"].bool()
+        sampled = batch["tool_mask"].bool()
+        assert TOOL_RESULT in decode(batch["completion_ids"][present & ~sampled])
+        assert TOOL_RESULT not in decode(batch["completion_ids"][present & sampled])
+
+
+def test_every_turn_is_sampled_from_the_policy(run):
+    assert max(logged(run.trainer, "mismatch/max_logprob_gap")) < 1e-3
+    assert logged(run.trainer, "mismatch/routing_flips") == [0, 0]
+
+
+def test_later_turns_hit_the_prefix_cache(run):
     # Each of the two prompts of a step is prefilled once, and later turns add little more than the tool's output.
-    tool_tokens = sum((b["completion_mask"] * (1 - b["tool_mask"])).sum().item() for b in batches)
-    assert sum(prefilled) < 4 * batches[0]["prompt_ids"].shape[1] + 1.5 * tool_tokens + 200
+    prompt_tokens = 4 * run.batches[0]["prompt_ids"].shape[1]
+    tool_tokens = sum((batch["completion_mask"] * (1 - batch["tool_mask"])).sum().item() for batch in run.batches)
+    assert sum(run.prefill_tokens) < prompt_tokens + 1.5 * tool_tokens + 200
 
 
 def test_an_environment_takes_a_prompt_of_over_half_the_context(tmp_path, caplog):
@@ -85,6 +111,5 @@ def test_printed_completions_stay_plain_text(tmp_path, capsys):
     GRPOTrainer(tiny(vocab_size=len(words)), even_share, config, rows, None, words, peft_config=lora()).train()
     printed = capsys.readouterr().out
     assert "\\x1b]0;" in printed and "[/bold]" in printed and "\x1b]" not in printed
-    assert (
-        Dataset.from_parquet(str(tmp_path / "completions/completions_00001.parquet"))[0]["prompt"] == rows[0]["prompt"]
-    )
+    logged_rows = Dataset.from_parquet(str(tmp_path / "completions/completions_00001.parquet"))
+    assert logged_rows[0]["prompt"] == rows[0]["prompt"]

@@ -1,13 +1,12 @@
 """A launch on two nodes, which are two launchers on loopback, trains, is stopped and resumes."""
 
-import os
-import socket
 import subprocess
 import sys
 
 import pytest
 import yaml
 from safetensors.torch import load_file
+from support.launches import free_port, job_env
 from support.runs import assert_same_weights, checkpoints, one_layer
 from support.tiny import prompts, saved
 
@@ -39,10 +38,8 @@ RECIPE = {
 
 def launch(*flags, stop_at=None):
     """Return the exit status of each node's launcher."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "STOP_AT": str(stop_at)}
+    port = free_port()
+    env = job_env(CUDA_VISIBLE_DEVICES="", STOP_AT=str(stop_at))
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_machines", "2"]
     launcher += ["--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
     command = ["-m", "trainer_ext", "grpo", "--config", "recipe.yaml", *flags]
@@ -62,7 +59,7 @@ def test_two_nodes_train_stop_and_resume_to_the_unbroken_weights(tmp_path, monke
     (tmp_path / "reward.py").write_text(REWARD)
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
 
-    assert launch("--output_dir", "whole") == [0, 0]
+    assert launch("--output_dir", "unbroken") == [0, 0]
     # An epoch has six steps. The stop falls in the second, between two steps on the same rollouts.
     assert 0 not in launch("--output_dir", "run", stop_at=8)
     assert checkpoints(tmp_path / "run") == ["checkpoint-9"]
@@ -70,6 +67,6 @@ def test_two_nodes_train_stop_and_resume_to_the_unbroken_weights(tmp_path, monke
     assert launch("--output_dir", "run", "--resume_from_checkpoint", "true") == [0, 0]
 
     resumed = load_file("run/adapter_model.safetensors")
-    assert_same_weights(resumed, load_file("whole/adapter_model.safetensors"))
+    assert_same_weights(resumed, load_file("unbroken/adapter_model.safetensors"))
     stopped = load_file("run/checkpoint-9/adapter_model.safetensors")
     assert max((resumed[name] - stopped[name]).abs().max() for name in resumed) > 1e-4

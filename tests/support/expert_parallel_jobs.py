@@ -1,70 +1,105 @@
-"""Jobs that must end the same however the experts are divided. Usage: expert_parallel_jobs.py SIZE JOB ..."""
+"""Jobs that must end the same under expert parallel as on one rank.
 
-import os
+Usage, under a launcher: -m support.expert_parallel_jobs EXPERT_PARALLEL_SIZE JOB ...
+"""
+
 import sys
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
-import pytest
-import torch
 from datasets import Dataset
-from test_tools import look_up, parse_response
 
-from support.tiny import chat_tokenizer, even_share, exchanges, logged, lora, pair, prompts, settings, tiny, tokenizer
+from support.checkpoints import BLOCK_FP8, block_fp8, mxfp4, write
+from support.launches import RANK, WORLD_SIZE, save_refusal, save_result
+from support.tiny import (
+    chat_tokenizer,
+    even_share,
+    exchanges,
+    logged,
+    lora,
+    pair,
+    prompts,
+    saved,
+    settings,
+    tiny,
+    tokenizer,
+)
+from support.tools import look_up, parse_response
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trainer_ext.cli.main import main
 from trainer_ext.layers.parameter_ref import ParameterRef
-from trainer_ext.rollout.model_runner import Decoder
+from trainer_ext.layers.quantized_tensor import stored_weight
+from trainer_ext.rollout.model_runner import ModelRunner
 
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-SIZE = int(sys.argv[1]) if __name__ == "__main__" else 1
-ADAPTER = partial(lora, target_modules=["o_proj"])
+EXPERT_PARALLEL_SIZE = 1
+adapter_config = partial(lora, target_modules=["o_proj"])
 
 
-def common(job, **changes):
-    """SGD shows a wrongly scaled gradient, which Adam would hide."""
-    given = {"optim": "sgd", "learning_rate": 0.3, "max_steps": 2, "max_grad_norm": 0.5, **changes}
-    return settings(
-        f"{job}_{RANKS}", per_device_train_batch_size=8 // RANKS, router_aux_loss_coef=0.0, expert_parallel_size=SIZE,
-        ddp_find_unused_parameters=False, **given,
-    )  # fmt: skip
+def write_checkpoints(folder):
+    """Write the models that the jobs load by name."""
+    saved(folder / "qwen3_moe")
+    saved(folder / "gpt_oss", tiny("gpt_oss"))
+    write(folder / "fp8", tiny(), block_fp8, BLOCK_FP8)
+    write(folder / "mxfp4", tiny("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj"))
+
+
+def job_settings(job, **changes):
+    defaults = {
+        "optim": "sgd",  # It shows a wrongly scaled gradient, which Adam would hide.
+        "learning_rate": 0.3,
+        "max_steps": 2,
+        "max_grad_norm": 0.5,
+        "per_device_train_batch_size": 8 // WORLD_SIZE,
+        "router_aux_loss_coef": 0.0,
+        "expert_parallel_size": EXPERT_PARALLEL_SIZE,
+        "ddp_find_unused_parameters": False,
+    }
+    return settings(f"{job}_{WORLD_SIZE}", **defaults | changes)
 
 
 def sft(job, model, adapter=None, held_out=None, **changes):
-    config = None if hasattr(model, "peft_config") else adapter or ADAPTER()
-    return SFTTrainer(
-        model, SFTConfig(**common(job, **changes)), None, exchanges(24), held_out, tokenizer(), peft_config=config
-    )
+    peft_config = None if hasattr(model, "peft_config") else adapter or adapter_config()
+    config = SFTConfig(**job_settings(job, **changes))
+    return SFTTrainer(model, config, None, exchanges(24), held_out, tokenizer(), peft_config=peft_config)
 
 
 def grpo(job, model, adapter=None, **changes):
-    """Rows stop at different lengths, so one process finishes first."""
+    """Sequences stop at different lengths, so one rank finishes first."""
     config = GRPOConfig(
-        **common(job, **changes), num_generations=2, max_completion_length=12,
+        **job_settings(job, **changes),
+        num_generations=2,
+        max_completion_length=12,
         generation_kwargs={"eos_token_id": list(range(1, 96, 4))},
-    )  # fmt: skip
-    return GRPOTrainer(model, even_share, config, prompts(), None, tokenizer(), peft_config=adapter or ADAPTER())
+    )
+    return GRPOTrainer(model, even_share, config, prompts(), None, tokenizer(), peft_config=adapter or adapter_config())
 
 
-def tools(job):
+def with_tools(job):
     words = chat_tokenizer()
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": f"{n} + 1?"}]} for n in range(8)])
     config = GRPOConfig(
-        **common(job), num_generations=2, max_completion_length=200, max_tool_calling_iterations=2,
+        **job_settings(job),
+        num_generations=2,
+        max_completion_length=200,
+        max_tool_calling_iterations=2,
         generation_kwargs={"eos_token_id": list(range(1, len(words), 4))},
-    )  # fmt: skip
+    )
     model = tiny(vocab_size=len(words))
-    return GRPOTrainer(model, even_share, config, rows, None, words, peft_config=ADAPTER(), tools=[look_up])
+    return GRPOTrainer(model, even_share, config, rows, None, words, peft_config=adapter_config(), tools=[look_up])
 
 
-def idle(job):
-    """No token goes to the second process's experts."""
+def routed_to_two_experts(first):
+    """Return a model that sends every token to the experts `first` and `first + 1`."""
+
+    def reroute(_, inputs):
+        x, expert_ids, weights = inputs
+        return x, expert_ids % 2 + first, weights
+
     model = tiny()
     for layer in model.model.layers:
-        layer.mlp.experts.register_forward_pre_hook(lambda _, a: (a[0], a[1] % 2, a[2]))
-    return sft(job, model, max_steps=3)
+        layer.mlp.experts.register_forward_pre_hook(reroute)
+    return model
 
 
 ADAM = {"optim": "adamw_torch", "adam_epsilon": 1e-3, "learning_rate": 1e-2, "max_steps": 3, "save_strategy": "steps"}
@@ -75,72 +110,83 @@ TRAINERS = {
     "resumed": lambda job: sft(job, "qwen3_moe", **ADAM),
     "fp8": lambda job: sft(job, "fp8"),
     "nvfp4": lambda job: sft(job, "qwen3_moe", weight_format="nvfp4"),
-    "stacked": lambda job: sft(job, "gpt_oss"),
+    "stacked_experts": lambda job: sft(job, "gpt_oss"),
     "mxfp4": lambda job: sft(job, "mxfp4"),
-    "object": lambda job: sft(job, pair()[1], weight_format="fp8"),
+    "loaded_model": lambda job: sft(job, pair()[1], weight_format="fp8"),
     "grpo": lambda job: grpo(job, "qwen3_moe", **REUSED, save_strategy="steps", save_steps=1),
     "grpo_resumed": lambda job: grpo(job, "qwen3_moe", **REUSED),
     "accumulated": lambda job: grpo(job, "qwen3_moe", gradient_accumulation_steps=2, max_steps=1),
-    "buckets": lambda job: grpo(job, tiny("deepseek_v3")),
+    "padded_decode": lambda job: grpo(job, tiny("deepseek_v3")),
     "recurrent": lambda job: grpo(job, tiny("qwen3_next")),
-    "tools": tools,
-    "idle": idle,
+    "tools": with_tools,
+    "idle_rank": lambda job: sft(job, routed_to_two_experts(0), max_steps=3),
 }
 PATCHES = {
-    "grpo": lambda: patch("trainer_ext.rollout.prefill.CHUNK_TOKENS", 5),
-    # The batches and runs of steps that graphs take, with each step run eagerly.
-    "buckets": lambda: patch.multiple(
-        Decoder, create=True, graphed=property(lambda _: True, lambda *_: None), _step_and_capture=Decoder._step
+    # The ranks then need different numbers of prefill chunks.
+    "grpo": lambda: patch("trainer_ext.rollout.session.MAX_PREFILL_TOKENS", 5),
+    # The batch sizes and multi-step launches that CUDA graphs take, with each step run eagerly.
+    "padded_decode": lambda: patch.multiple(
+        ModelRunner,
+        create=True,
+        use_graphs=property(lambda _: True, lambda *_: None),
+        _decode_and_capture=ModelRunner._decode,
     ),
-    # Only the first process calls tools.
+    # Only rank 0 calls tools.
     "tools": lambda: patch(
         "trl.trainer.grpo_trainer.parse_response", lambda words, ids, **_: parse_response(words, [RANK == 0])
     ),
 }
+RESUMES_FROM = {"resumed": "sft_2/checkpoint-1", "grpo_resumed": "grpo_2/checkpoint-1"}
+REFUSALS = {
+    "indivisible": lambda: sft("refused", tiny(num_experts=3)),
+    "dense_model": lambda: sft("refused", tiny("llama"), lora(target_parameters=None)),
+    "adafactor": lambda: sft("refused", tiny(), optim="adafactor"),
+    "save_pretrained": lambda: sft("refused", tiny()).model.save_pretrained("partial"),
+}
 
 
 def expert_bytes(model):
+    """Return the size of this rank's experts and of their adapter, without quantization scales."""
     weights = [weight for name, weight in model.named_parameters() if ".experts." in name and ".ref." not in name]
-    return sum(getattr(weight, "codes", weight).untyped_storage().nbytes() for weight in weights)
+    return sum(stored_weight(weight).data.untyped_storage().nbytes() for weight in weights)
 
 
 def train(job):
-    held, hold = [], ParameterRef.hold_floats
-    with patch.object(ParameterRef, "hold_floats", lambda slot, stack: held.append(len(stack)) or hold(slot, stack)):
+    experts_read = []
+    set_floats = ParameterRef.set_floats
+
+    def counting_set_floats(parameter, stack):
+        experts_read.append(len(stack))
+        set_floats(parameter, stack)
+
+    with patch.object(ParameterRef, "set_floats", counting_set_floats):
         trainer = TRAINERS[job](job)
-    assert trainer.args.world_size == RANKS
+    assert trainer.args.world_size == WORLD_SIZE
     with PATCHES.get(job, nullcontext)():
-        trainer.train({"resumed": "sft_2/checkpoint-1", "grpo_resumed": "grpo_2/checkpoint-1"}.get(job))
+        trainer.train(RESUMES_FROM.get(job))
     trainer.save_model()
-    facts = {name: logged(trainer, name) for name in ("grad_norm", "mismatch/max_logprob_gap", "tools/call_frequency")}
-    torch.save({**facts, "bytes": expert_bytes(trainer.model), "read": held}, f"{job}_{RANK}_of_{RANKS}.pt")
-    return trainer
-
-
-def refusals():
-    with pytest.raises(ValueError, match=r"3 experts cannot be divided among 2 processes. They can among 1, 3"):
-        sft("refused", tiny(num_experts=3))
-    with pytest.raises(ValueError, match="no experts"):
-        SFTTrainer(tiny("llama"), SFTConfig(**common("refused")), None, exchanges(), None, tokenizer(),
-                   peft_config=lora(target_parameters=None))  # fmt: skip
-    with pytest.raises(ValueError, match="`optim`"):
-        sft("refused", tiny(), optim="adafactor")
-    with pytest.raises(ValueError, match=r"trainer\.save_model"):
-        sft("refused", tiny()).model.save_pretrained("refused")
-    assert not Path("refused").exists()
+    result = {name: logged(trainer, name) for name in ("grad_norm", "mismatch/max_logprob_gap", "tools/call_frequency")}
+    save_result(job, {**result, "expert_bytes": expert_bytes(trainer.model), "experts_read": experts_read})
 
 
 def evaluate():
     from trainer_ext.evaluation import tasks
 
+    flags = ["--config", "gate.yaml", "--adapter", "adapter", "--output", f"eval_{WORLD_SIZE}.json"]
     with patch.object(tasks, "TaskManager", partial(tasks.TaskManager, include_defaults=False)):
-        assert main(["eval", "--config", "gate.yaml", "--adapter", "adapter", "--output", f"eval_{RANKS}.json"]) == 0
+        assert main(["eval", *flags]) == 0
 
 
 def run(*jobs):
     for job in jobs:
-        {"refusals": refusals, "eval": evaluate}.get(job, partial(train, job))()
+        if job in REFUSALS:
+            save_refusal(job, REFUSALS[job])
+        elif job == "eval":
+            evaluate()
+        else:
+            train(job)
 
 
 if __name__ == "__main__":
+    EXPERT_PARALLEL_SIZE = int(sys.argv[1])
     run(*sys.argv[2:])

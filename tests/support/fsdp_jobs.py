@@ -1,11 +1,9 @@
-"""Jobs that must end the same under FSDP2 as in one process. Usage, under a launcher: fsdp_jobs.py JOB ..."""
+"""Jobs that must end the same under FSDP2 as on one rank. Usage, under a launcher: -m support.fsdp_jobs JOB ..."""
 
 import sys
 from contextlib import ExitStack, nullcontext
-from pathlib import Path
 from unittest.mock import patch
 
-import pytest
 import torch
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
@@ -15,107 +13,132 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from support import expert_parallel_jobs, vllm_stand_in
-from support.expert_parallel_jobs import ADAM, ADAPTER, PATCHES, RANK, RANKS, grpo, sft
+from support.expert_parallel_jobs import ADAM, PATCHES, adapter_config, grpo, routed_to_two_experts, sft
+from support.launches import RANK, WORLD_SIZE, save_refusal, save_result
 from support.tiny import exchanges, logged, tiny, token_lists
 from trainer_ext import generate
-from trainer_ext.parallel import fsdp_layers as shards
-from trainer_ext.parallel import fsdp_shard as shard
+from trainer_ext.layers.quantized_tensor import QuantizedTensor
+from trainer_ext.parallel import fsdp_layers, fsdp_shard
 
 SERVERS = ExitStack()
-# An odd rank, so that the processes' parts differ in size. The head and the norm train whole.
-MIXED = {"r": 3, "target_modules": ["q_proj"], "modules_to_save": ["lm_head", "input_layernorm"]}
 
 
-def with_evaluation(job):
-    """It ends by loading its best checkpoint, the first."""
+def with_modules_to_save(job):
+    """The run ends by loading its best checkpoint, the first."""
+    # With an odd LoRA rank, the two shards differ in size.
+    adapter = adapter_config(r=3, target_modules=["q_proj"], modules_to_save=["lm_head", "input_layernorm"])
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     steps = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "per_device_eval_batch_size": 4}
-    return sft(job, "qwen3_moe", ADAPTER(**MIXED), exchanges(8), **ADAM, **best, **steps)
+    return sft(job, "qwen3_moe", adapter, exchanges(8), **ADAM, **best, **steps)
 
 
-def disjoint(job):
-    """Each process uses two experts, and never the other's."""
-    model = tiny()
-    for layer in model.model.layers:
-        layer.mlp.experts.register_forward_pre_hook(lambda _, a: (a[0], a[1] % 2 + 2 * RANK, a[2]))
-    trainer = sft(job, model, max_steps=3)
+def with_disjoint_experts(job):
+    """Each rank uses two experts, and never the other rank's."""
+    trainer = sft(job, routed_to_two_experts(2 * RANK), max_steps=3)
     trainer.train_dataset = Dataset.from_dict({name: [[5, 6, 7, 8]] * 8 for name in ("input_ids", "labels")})
     return trainer
 
 
-def on_a_server(job):
-    url = broadcast_object_list([None if RANK else SERVERS.enter_context(vllm_stand_in.StandIn(tiny())).url])[0]
+def with_vllm_server(job):
+    url = SERVERS.enter_context(vllm_stand_in.StandIn(tiny())).url if RANK == 0 else None
+    (url,) = broadcast_object_list([url])
     return grpo(job, "qwen3_moe", use_vllm=True, vllm_mode="server", vllm_server_base_url=url)
+
+
+def with_plugin_setting(name):
+    with patch.dict("os.environ", {f"FSDP_{name}": "true"}):
+        sft("refused", "./not-read")
+
+
+def with_no_memory_on_rank_0():
+    with patch.object(fsdp_layers, "free_memory", lambda _: 0 if RANK == 0 else 2**40):
+        grpo("refused", tiny()).train()
 
 
 TRAINERS = expert_parallel_jobs.TRAINERS | {
     "bf16": lambda job: sft(job, "qwen3_moe", model_init_kwargs={"dtype": "bfloat16"}, bf16=True, max_steps=1),
     "fp8_grpo": lambda job: grpo(job, "fp8", gradient_accumulation_steps=2, activation_checkpointing=False),
-    "latent": lambda job: grpo(job, tiny("deepseek_v3"), weight_format="fp8"),
-    "capped": lambda job: grpo(job, tiny("gemma2", head_dim=16), ADAPTER(target_parameters=None), max_steps=1),
-    "router": lambda job: grpo(job, "qwen3_moe", ADAPTER(target_modules="all-linear", target_parameters=None)),
-    "mixed": with_evaluation,
-    "disjoint": disjoint,
-    "server": on_a_server,
-    "colocated": lambda job: grpo(job, "qwen3_moe", use_vllm=True),
+    "mla": lambda job: grpo(job, tiny("deepseek_v3"), weight_format="fp8"),
+    "softcap": lambda job: grpo(job, tiny("gemma2", head_dim=16), adapter_config(target_parameters=None), max_steps=1),
+    "router": lambda job: grpo(job, "qwen3_moe", adapter_config(target_modules="all-linear", target_parameters=None)),
+    "modules_to_save": with_modules_to_save,
+    "disjoint_experts": with_disjoint_experts,
+    "vllm_server": with_vllm_server,
+    "vllm_colocate": lambda job: grpo(job, "qwen3_moe", use_vllm=True),
+}
+# One rank resumes from the checkpoint of two, and two from that of one.
+RESUMES_FROM = {"resumed": f"sft_{2 if WORLD_SIZE == 1 else 1}/checkpoint-1", "grpo_resumed": "grpo_2/checkpoint-1"}
+REFUSALS = {
+    "save_pretrained": lambda: sft("refused", tiny()).model.save_pretrained("partial"),
+    "copied_before_read": lambda: sft("refused", "qwen3_moe", adapter_config(modules_to_save=["k_proj"])),
+    "offload_params": lambda: with_plugin_setting("OFFLOAD_PARAMS"),
+    "activation_checkpointing": lambda: with_plugin_setting("ACTIVATION_CHECKPOINTING"),
+    "no_memory": with_no_memory_on_rank_0,
 }
 
 
 def layer_bytes(model):
-    """What this process holds of the decoder layers' matrices, codes and adapters."""
-    held = []
+    """Return the size of this rank's storage for the decoder layers' matrices and adapters."""
+    tensors = []
     for name, weight in model.named_parameters():
-        if ".layers." in name and (weight.ndim > 1 or shards.CODES in name):
-            own = weight.to_local() if isinstance(weight, DTensor) else weight
-            held += [own.codes, own.scale] if hasattr(own, "codes") else [own]
-    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in held}.values())
+        if ".layers." not in name or (weight.ndim < 2 and fsdp_layers.CODES not in name):
+            continue
+        if isinstance(weight, QuantizedTensor):
+            tensors += [weight.stored.data, weight.stored.scale]
+        else:
+            tensors.append(weight.to_local() if isinstance(weight, DTensor) else weight)
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def is_read(layer):
+    """Return whether a layer has its weights. Until then, empty quantized tensors stand in for them."""
+    quantized = [weight for weight in layer.parameters() if isinstance(weight, QuantizedTensor)]
+    return isinstance(layer, FSDPModule) or all(weight.stored.data.numel() for weight in quantized)
+
+
+def build_trainer(job):
+    """Return a job's trainer, and the number of layers that had been read as each one was sharded."""
+    layers = []
+    layers_read = []
+    fsdp_units = fsdp_shard.fsdp_units
+    shard_layer = fsdp_shard._shard_layer
+
+    def recording_fsdp_units(model):
+        layers.extend(fsdp_units(model))
+        return layers
+
+    def counting_shard_layer(layer, mesh):
+        layers_read.append(len(list(filter(is_read, layers))))
+        shard_layer(layer, mesh)
+
+    with patch.multiple(fsdp_shard, fsdp_units=recording_fsdp_units, _shard_layer=counting_shard_layer):
+        return TRAINERS[job](job), layers_read
 
 
 def train(job):
-    seen, gathers, layers = [], [], []
-    find, shard_layer, unshard = shard.decoder_layers, shard._shard_layer, FSDPModule.unshard
-
-    def count_layers_read(layer, mesh):
-        hollow = [any(hasattr(w, "codes") and not w.codes.numel() for w in each.parameters()) for each in layers]
-        seen.append(sum(isinstance(each, FSDPModule) or not empty for each, empty in zip(layers, hollow, strict=True)))
-        shard_layer(layer, mesh)
-
-    with patch.multiple(
-        shard, _shard_layer=count_layers_read, decoder_layers=lambda m: layers.extend(find(m)) or layers
-    ):
-        trainer = TRAINERS[job](job)
-    assert trainer.args.world_size == RANKS
-    counted = patch.object(FSDPModule, "unshard", lambda layer: gathers.append(1) or unshard(layer))
-    with PATCHES.get(job, nullcontext)(), counted:
-        trainer.train({"resumed": f"sft_{3 - RANKS}/checkpoint-1", "grpo_resumed": "grpo_2/checkpoint-1"}.get(job))
+    trainer, layers_read = build_trainer(job)
+    model = trainer.model
+    assert trainer.args.world_size == WORLD_SIZE
+    counting_unshard = patch.object(FSDPModule, "unshard", autospec=True, side_effect=FSDPModule.unshard)
+    with PATCHES.get(job, nullcontext)(), counting_unshard as unshard:
+        trainer.train(RESUMES_FROM.get(job))
     trainer.save_model()
-    facts = {name: logged(trainer, name) for name in ("grad_norm", "eval_loss", "mismatch/max_logprob_gap")}
-    facts["greedy"] = generate(trainer.model, token_lists(5), max_new_tokens=3 + RANK).completion_ids[0][:3]
-    facts["sharded"] = [name for name, weight in trainer.model.named_parameters() if isinstance(weight, DTensor)]
-    facts |= {"bytes": layer_bytes(trainer.model), "read": seen, "gathers": len(gathers)}
-    torch.save(facts, f"{job}_{RANK}_of_{RANKS}.pt")
-
-
-def refusals():
-    with pytest.raises(ValueError, match=r"trainer\.save_model"):
-        sft("refused", tiny()).model.save_pretrained("refused")
-    assert not Path("refused").exists()
-    with pytest.raises(ValueError, match=r"copies .*modules_to_save.* before FSDP has read it"):
-        sft("refused", "qwen3_moe", ADAPTER(modules_to_save=["k_proj"]))
-    for setting, cause in (("OFFLOAD_PARAMS", "offload_params"), ("ACTIVATION_CHECKPOINTING", "other routing")):
-        with patch.dict("os.environ", {f"FSDP_{setting}": "true"}), pytest.raises(ValueError, match=cause):
-            sft("refused", "not/read")
-    # One process is short of memory, and both say so.
-    short = patch.object(shards, "free_memory", lambda _: 2**40 * RANK)
-    with short, pytest.raises(ValueError, match=r"gathers all the weights.*expert_parallel_size"):
-        grpo("refused", tiny()).train()
+    result = {name: logged(trainer, name) for name in ("grad_norm", "eval_loss", "mismatch/max_logprob_gap")}
+    # The ranks take different numbers of steps.
+    result["greedy"] = generate(model, token_lists(5), max_new_tokens=3 + RANK).completion_ids[0][:3]
+    result["sharded"] = [name for name, weight in model.named_parameters() if isinstance(weight, DTensor)]
+    result["layer_bytes"] = layer_bytes(model)
+    result["layers_read"] = layers_read
+    result["unshard_calls"] = unshard.call_count
+    save_result(job, result)
 
 
 def let_accelerate_shard_on_cpus():
-    plain = AcceleratorState.__init__
+    stock_init = AcceleratorState.__init__
 
     def init(self, *args, fsdp_plugin=None, **kwargs):
-        plain(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        stock_init(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.fsdp_plugin = fsdp_plugin
         if vars(self).get("fsdp_plugin") is not None:
@@ -125,18 +148,16 @@ def let_accelerate_shard_on_cpus():
 
 
 def run(*jobs):
-    with SERVERS, pytest.MonkeyPatch.context() as changes:
-        changes.setattr("trainer_ext.rollout.vllm.policy_check.PROBE_TOKENS", 8)
-        changes.setenv("no_proxy", "127.0.0.1")
-        for name, module in vllm_stand_in.MODULES.items():
-            changes.setitem(sys.modules, name, module)
+    with SERVERS, vllm_stand_in.installed():
         for job in jobs:
-            refusals() if job == "refusals" else train(job)
+            if job in REFUSALS:
+                save_refusal(job, REFUSALS[job])
+            else:
+                train(job)
 
 
 if __name__ == "__main__":
-    with pytest.raises(ValueError, match="accelerate would run MULTI_CPU in its place"):
-        sft("refused", "qwen3_moe")
+    save_refusal("on_cpus", lambda: sft("refused", "qwen3_moe"))
     let_accelerate_shard_on_cpus()
     run(*sys.argv[1:])
     torch.distributed.destroy_process_group()
