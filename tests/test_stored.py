@@ -1,0 +1,118 @@
+"""What version 0.1 stored still opens, runs and resumes. `tests/stored/README.md` describes the files."""
+
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from safetensors.torch import load_file
+from support.tiny import forward_logprobs
+
+from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, generate, load_model
+from trainer_ext.cli.main import main
+from trainer_ext.kernels.gemm.config import ROLES, GemmConfig, LayerShape
+from trainer_ext.kernels.gemm.tables import load_config_table
+from trainer_ext.kernels.operands import DeviceInfo
+
+STORED = Path(__file__).parent / "stored"
+TRAINERS = {"sft": SFTTrainer, "grpo": GRPOTrainer}
+SAMPLES = json.loads((STORED / "logprobs.json").read_bytes())
+
+
+@pytest.fixture(autouse=True)
+def stored_copy(tmp_path, monkeypatch):
+    """Work in a copy, since the files name each other by relative paths and a run writes beside them."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+
+
+def record_steps(method, monkeypatch):
+    """Return a list that gets the number of each step that a trainer runs."""
+    steps = []
+    training_step = TRAINERS[method].training_step
+
+    def recorded(trainer, *args, **kwargs):
+        steps.append(trainer.state.global_step + 1)
+        return training_step(trainer, *args, **kwargs)
+
+    monkeypatch.setattr(TRAINERS[method], "training_step", recorded)
+    return steps
+
+
+def assert_adapter_is_the_unbroken_runs(folder, run):
+    expected = load_file(STORED / run / "adapter_model.safetensors")
+    torch.testing.assert_close(load_file(Path(folder, "adapter_model.safetensors")), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("arguments", [("base", None, "sft"), ("sft",)], ids=["on its base", "alone"])
+def test_the_adapter_gives_the_same_logprobs(arguments):
+    model = load_model(*arguments).eval()
+    samples = zip(SAMPLES["prompt_ids"], SAMPLES["completion_ids"], SAMPLES["logprobs"], strict=True)
+    for prompt, completion, expected in samples:
+        logprobs = forward_logprobs(model, prompt, completion)
+        torch.testing.assert_close(logprobs, torch.tensor(expected), atol=1e-4, rtol=0)
+
+
+def test_a_seed_gives_the_same_samples():
+    out = generate(load_model("base", adapter="sft"), SAMPLES["prompt_ids"], max_new_tokens=8, do_sample=True, seed=7)
+    assert out.completion_ids == SAMPLES["completion_ids"]
+
+
+@pytest.mark.parametrize("method", TRAINERS)
+def test_the_checkpoint_resumes_to_the_unbroken_runs_weights(method, monkeypatch):
+    Path(method, "adapter_model.safetensors").unlink()
+    steps = record_steps(method, monkeypatch)
+    assert main([method, "--config", f"{method}/resolved_recipe.yaml", "--resume_from_checkpoint", "true"]) == 0
+    assert steps == [4, 5, 6]
+    assert_adapter_is_the_unbroken_runs(method, method)
+
+
+def one_layer_trainer(model, peft_config=None):
+    settings = {"learning_rate": 2e-2, "adam_epsilon": 1e-3, "per_device_train_batch_size": 4, "max_steps": 6}
+    config = SFTConfig("one_layer", save_steps=3, bf16=False, report_to="none", **settings)
+    return SFTTrainer(model, config, train_dataset=Dataset.from_json("data/train.jsonl"), peft_config=peft_config)
+
+
+def test_a_checkpoint_whose_targets_now_mean_other_weights_is_refused_with_advice():
+    lora = LoraConfig(r=2, lora_alpha=4, target_modules=["q_proj", "down_proj"], layers_to_transform=[1])
+    with pytest.raises(ValueError, match="give the checkpoint as the model"):
+        one_layer_trainer("base", lora).train(resume_from_checkpoint=True)
+
+
+def test_that_checkpoint_resumes_when_it_is_given_as_the_model(monkeypatch):
+    steps = record_steps("sft", monkeypatch)
+    trainer = one_layer_trainer("one_layer/checkpoint-3")
+    trainer.train(resume_from_checkpoint=True)
+    trainer.save_model("resumed")
+    assert steps == [4, 5, 6]
+    assert_adapter_is_the_unbroken_runs("resumed", "one_layer")
+
+
+@pytest.mark.parametrize("method", TRAINERS)
+def test_the_resolved_recipe_runs(method, monkeypatch):
+    steps = record_steps(method, monkeypatch)
+    assert main([method, "--config", f"{method}/resolved_recipe.yaml", "--output_dir", "again"]) == 0
+    assert steps == [1, 2, 3, 4, 5, 6]
+    assert_adapter_is_the_unbroken_runs("again", method)
+
+
+@pytest.mark.parametrize(("method", "config_class"), [("sft", SFTConfig), ("grpo", GRPOConfig)])
+def test_the_training_arguments_unpickle_with_every_setting(method, config_class):
+    args = torch.load(f"{method}/checkpoint-3/training_args.bin", weights_only=False)
+    assert type(args) is config_class
+    assert (args.learning_rate, args.weight_format) == (0.02, "auto")
+    settings = json.loads(Path(method, "run.json").read_bytes())["arguments"]
+    assert settings.keys() <= {field.name for field in fields(config_class)}
+
+
+@pytest.mark.parametrize("role", ["up", "down", "up_grad", "down_grad"])
+def test_the_tile_table_gives_its_entries(role):
+    shape = LayerShape(8, 512)
+    table = load_config_table(shape, DeviceInfo("NVIDIA A100-SXM4-80GB", 2**20), 2, STORED / "tables")
+    small = GemmConfig(block_m=32, block_n=64, block_k=256, num_warps=2, num_stages=5, swap_ab=True)
+    large = GemmConfig(block_m=128, block_n=32, block_k=64, num_warps=8, num_stages=2)
+    assert table.lookup(ROLES[role], 4 * shape.num_experts, 16) == small
+    assert table.lookup(ROLES[role], 256 * shape.num_experts, 16) == large
