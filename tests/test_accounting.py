@@ -145,7 +145,7 @@ def test_a_stored_tensor_dequantizes_without_its_parameter(name, tmp_path):
     reference = write_published(name, tmp_path)
     source = read_source(str(tmp_path))
     checkpoint = source.checkpoint()
-    found = checkpoint.sources(reference)
+    found = checkpoint.locate_parameters(reference)
     down = next(name for name in found if name.endswith("experts.down_proj"))
     values = torch.stack([checkpoint.dequantize(stored.key, source.scheme) for stored in found[down]])
     expected = reference.get_parameter(down).cpu()

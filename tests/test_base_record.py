@@ -152,7 +152,7 @@ def test_the_model_card_names_the_base_and_its_format(snapshot, on_hub):
     for write in (trainer.create_model_card, trainer.save_model):
         write()
         card = ModelCard.load("out/README.md")
-        assert card.text.count("Weight format: fp8, rounded on load") == 1 and "None" not in card.text
+        assert card.text.count("Weight format: fp8, quantized on load") == 1 and "None" not in card.text
         assert card.data.base_model == (REPOSITORY if on_hub else None)
         assert (COMMITS["main"] if on_hub else "the local model `my [base]`") in card.text
 

@@ -264,7 +264,7 @@ def test_no_part_of_an_adapter_is_left_for_vllm_to_ignore(tmp_path, family, opti
         assert status == 2 and "--to merged" in printed and not (tmp_path / "out").exists()
 
 
-def test_the_unrounded_base_is_served_only_on_request(tmp_path):
+def test_the_unquantized_base_is_served_only_on_request(tmp_path):
     base = saved(tmp_path / "base")
     load_model(base, lora(), weight_format="fp8").save_pretrained(tmp_path / "adapter")
     _, printed = run_export(tmp_path / "adapter", "vllm", tmp_path / "out", "--weight-format", "bf16")

@@ -3,9 +3,10 @@
 import pytest
 from peft import LoraConfig, get_peft_model
 from support.checkpoints import edit_config
-from support.tiny import prompts, saved, tiny
+from support.tiny import logged, prompts, saved, settings, tiny
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from trainer_ext import GRPOConfig, GRPOTrainer
 from trainer_ext.cli.main import main
 from trainer_ext.errors import InputError
 from trainer_ext.loading.reward_models import check_reward_models
@@ -27,6 +28,18 @@ def folders(tmp_path, monkeypatch):
 def test_a_language_model_is_refused_by_name(reward_funcs):
     with pytest.raises(InputError, match=REFUSAL):
         check_reward_models(reward_funcs, {"revision": "of-the-policy"})
+
+
+def test_the_trainer_refuses_before_the_policy_loads():
+    with pytest.raises(InputError, match=REFUSAL):
+        GRPOTrainer("policy", "judge", GRPOConfig(**settings("out"), num_generations=2), prompts())
+
+
+def test_a_classifier_gives_rewards():
+    config = GRPOConfig(**settings("out", max_steps=1), num_generations=2, max_completion_length=4)
+    trainer = GRPOTrainer("judge", "classifier", config, prompts())
+    trainer.train()
+    assert logged(trainer, "rewards/classifier/std")[0] > 0
 
 
 def test_a_recipe_is_refused_before_the_policy_loads(capsys):

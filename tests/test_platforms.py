@@ -40,7 +40,7 @@ def test_every_gpu_runs_every_format_and_a_refusal_names_what_fits(device, caplo
     assert {choose_backend(device, format).backend for format in FORMATS} == {"triton"}
     assert not caplog.text
     if device.capability in (None, (8, 0), (8, 6)):
-        assert "bytes are decoded" in choose_backend(device, "fp8").reason
+        assert "weights are dequantized" in choose_backend(device, "fp8").reason
         with pytest.raises(ValueError, match=rf"{re.escape(str(device))}.*Use fp8_activations=false"):
             require_fp8_hardware(device, "fp8_activations", "fp8_activations=false")
     else:

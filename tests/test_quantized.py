@@ -77,10 +77,13 @@ def test_mxfp4_of_gpt_oss_as_published(tmp_path):
     assert len(assert_trains_like(tmp_path, reference)) == 4
 
 
-def test_a_quantized_head_and_router_are_decoded_with_a_log_line(tmp_path, caplog):
+def test_a_quantized_head_and_router_are_dequantized_with_a_log_line(tmp_path, caplog):
     _, reference = write(tmp_path, tiny(), block_fp8, BLOCK_FP8, lambda key: "embed" not in key)
     assert_trains_like(tmp_path, reference)
-    assert "lm_head.weight is decoded" in caplog.text and "model.layers.*.mlp.gate.weight is decoded" in caplog.text
+    assert (
+        "lm_head.weight is dequantized" in caplog.text
+        and "model.layers.*.mlp.gate.weight is dequantized" in caplog.text
+    )
 
 
 def test_bf16_dequantizes_and_says_so(tmp_path, caplog):

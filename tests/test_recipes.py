@@ -26,7 +26,7 @@ RECIPE = """\
 model_name_or_path: model
 dataset_name: rows.jsonl
 use_peft: true
-reward_funcs: [tiny.even_share]
+reward_funcs: [support.tiny.even_share]
 num_generations: 2
 max_completion_length: 4
 max_steps: 2
@@ -98,7 +98,7 @@ BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
 BAD = [
     ("learning_rat: 1", "line 9: unknown key `learning_rat`. Did you mean `learning_rate`?"),
     ("learning_rate: fast", "`learning_rate` must be a number, not 'fast'"),
-    ("seed: 1.5", "`seed` must be a whole number"),
+    ("seed: 1.5", "`seed` must be an integer"),
     ("weight_format: int4", "must be one of auto, bf16"),
     ("loss_type: dapoo", "`loss_type` must be one of"),
     ("max_steps: 3", "`max_steps` is set twice"),
@@ -118,7 +118,7 @@ BAD = [
     (f"generation_kwargs: {{a: &a {'x' * 100_000}, b: [{'*a,' * 20}]}}", "limit of 1048576 characters"),
     ("generation_kwargs: &a {b: *a}", "16 levels"),
     ("learning_rate: nan", "line 9: `learning_rate` must be a number"),
-    ("lora_r: true", "line 9: `lora_r` must be a whole number"),
+    ("lora_r: true", "line 9: `lora_r` must be an integer"),
     ("datasets: [{path: a, fration: 1}]", "line 9: `datasets`, item 1, `fration`"),
     ("model_init_kwargs: {<<: {trust_remote_code: true}}", "cannot allow remote code"),
     ("--dataset_name missing.csv", "missing.csv does not exist"),

@@ -157,7 +157,7 @@ def test_experts_that_no_name_reaches_are_reported(caplog):
     [
         ("qwen3_moe", {"r": 10**6}, f"from 1 to {MAX_LORA_RANK}, not 1000000"),
         ("qwen3_moe", {"rank_pattern": {"q_proj": 10**6}}, "rank of 'q_proj'"),
-        ("qwen3_moe", {"r": 1.5}, "whole number"),
+        ("qwen3_moe", {"r": 1.5}, "must be an integer"),
         ("qwen3_moe", {"rank_pattern": {"(": 2}}, "not a valid pattern"),
         ("qwen3_moe", {"layers_to_transform": [1, 2]}, "`layers_to_transform` has 2"),
         ("qwen3_moe", {"target_modules": r".*experts\.0\..*"}, "name all of them, or none"),

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from ..errors import InputError
 from ..export.merged import write_merged
-from ..export.serving import as_path, write_served
+from ..export.serving import as_path, write_for_serving
 from ..loading.request import resolve_request
 from ..loading.source import read_source
 from ..log import printable
@@ -38,19 +38,19 @@ def run(options: Namespace) -> None:
             f"{source.name} is already quantized, so --weight-format {request.weight_format} cannot apply."
         )
     shown_as = as_path(options.output)
-    with _whole_or_nothing(output) as folder:
+    with _atomic_folder(output) as folder:
         if options.to == "merged":
             print(write_merged(request, source, saved, folder, fp32))
             # vLLM would otherwise round an fp32 checkpoint to 16 bits.
             arguments = [shown_as, "--dtype", "float32"] if fp32 else [shown_as]
         else:
-            arguments = write_served(request, source, saved, folder, shown_as)
+            arguments = write_for_serving(request, source, saved, folder, shown_as)
     command = ["vllm", "serve", arguments[0], "--host", "127.0.0.1", *arguments[1:]]
     print(printable(f"Wrote {options.output}. To serve it: {shlex.join(command)}"))
 
 
 @contextmanager
-def _whole_or_nothing(output: Path) -> Iterator[Path]:
+def _atomic_folder(output: Path) -> Iterator[Path]:
     """Yield a folder that becomes `output` if the block succeeds, and is removed if it does not."""
     draft = output.with_name(f".{output.name}.{uuid4().hex[:8]}.partial")
     try:

@@ -22,7 +22,7 @@ adapter, num_processes, eval_dataset_name, prompt_column, answer_column, prompt_
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be an integer above 0, not {text!r}")
     return int(text)
 
 
@@ -39,24 +39,24 @@ def _parser() -> argparse.ArgumentParser:
         train = command(name, "train", summary, KEYS.format(name))
         train.add_argument("--config", help="a YAML recipe, or the name of a shipped one, such as quickstart")
 
-    doctor = command("doctor", "doctor", "Show the device, backends, tables and defaults, and whether a model fits.")
-    doctor.add_argument("--json", action="store_true")
+    doctor = command("doctor", "doctor", "Show the device and its backends, a model's fast paths, and whether it fits.")
+    doctor.add_argument("--json", action="store_true", help="print the report as JSON")
     doctor.add_argument("--model", help="a Hub name or a folder; only its config is read")
     doctor.add_argument("--weight-format", choices=FORMAT_CHOICES, default="auto")
-    doctor.add_argument("--lora-rank", type=_positive, default=16)
+    doctor.add_argument("--lora-rank", type=_positive, default=16, help="default: %(default)s")
     doctor.add_argument("--completions", type=_positive, default=64, help="in one rollout (default: 64)")
     doctor.add_argument("--tokens", type=_positive, default=768, help="of a prompt and its completion (default: 768)")
-    doctor.add_argument("--ranks", type=_positive, default=1, help="GPUs that divide the experts; figures are for each")
+    doctor.add_argument("--ranks", type=_positive, default=1, help="the expert-parallel size; figures are per GPU")
     other = doctor.add_argument_group("to describe another machine")
     other.add_argument("--platform", choices=("cuda", "rocm", "xpu", "cpu"))
     other.add_argument("--device", help="the driver's name, such as 'NVIDIA H200 NVL'")
     other.add_argument("--capability", help="such as 10.0")
     other.add_argument("--memory", type=_positive, metavar="GIB")
 
-    tune = command("tune", "tune", "Measure the best kernel tiles for a model on this GPU.")
+    tune = command("tune", "tune", "Measure the best GEMM configs for a model on this GPU.")
     tune.add_argument("--model", required=True, help="a Hub name or a folder; only its config is read")
     tune.add_argument("--weight-format", choices=FORMAT_CHOICES, default="auto")
-    tune.add_argument("--ranks", type=_positive, default=1, help="GPUs that will divide the experts")
+    tune.add_argument("--ranks", type=_positive, default=1, help="the expert-parallel size to tune for")
 
     evaluate = command("eval", "evaluate", "Run lm-evaluation-harness tasks, and compare them with expected scores.")
     given = evaluate.add_mutually_exclusive_group(required=True)
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--output", default="eval_results.json", help="default: %(default)s")
 
     export = command("export", "export", "Write an adapter for vLLM, or merge it into a full checkpoint.")
-    export.add_argument("--adapter", required=True)
+    export.add_argument("--adapter", required=True, help="a saved adapter: a folder or a Hub name")
     export.add_argument("--to", required=True, choices=("vllm", "merged"))
     export.add_argument("--output", required=True, help="a folder that does not exist yet, or is empty")
     export.add_argument("--model", help="the base model, if it is no longer where the adapter says")

@@ -12,17 +12,22 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ..errors import InputError
 from ..kernels.gemm.config import WEIGHT_BYTES
 from ..layers.experts import experts_modules
+from ..layers.overrides import HFModule
 from ..layers.parameter_ref import ParameterRef
-from ..loading.quantize import kernel_weights, slots_to_round
+from ..loading.quantize import kernel_weights, weights_to_quantize
 from ..loading.source import ModelSource, experts_per_token
 from ..loading.target_search import find_targets
 from ..loading.targets import check_ranks
 from ..models.inspection import recurrent_layer_types
 from ..models.specs import spec_of
 
-JOINED_TOKENS = 12288  # Micro-batches go through the model together up to this. Beyond it the GPU is the limit.
-GRAPH_ROOM = 8 * 2**30  # Layer graphs keep their work space, so they are used only with this much to spare.
-CONTEXT_BYTES = 2**30  # The driver's context, the libraries' work space and the allocator's slack.
+# The estimate allows for micro-batches of this many tokens: 16 sequences of the default 768.
+MICRO_BATCH_TOKENS = 12288
+# Copies of one layer's routed tokens that are alive at once. Under expert parallel, the all-to-all holds them as sent
+# and as received, in each direction.
+ROUTED_COPIES = 6
+ROUTED_COPIES_EXPERT_PARALLEL = 10
+CONTEXT_BYTES = 2**30  # The driver's context, the libraries' workspace and the allocator's slack.
 FP32_BYTES = 4
 
 
@@ -35,7 +40,7 @@ def weight_formats(source: ModelSource, model: PreTrainedModel, format: str) -> 
     if format == "bf16":
         return {}
     if scheme is None:
-        return dict.fromkeys(slots_to_round(model, format), format)
+        return dict.fromkeys(weights_to_quantize(model, format), format)
     settings: Any = source.quantization
     settings = settings.get("quantization", settings)
     try:
@@ -44,7 +49,7 @@ def weight_formats(source: ModelSource, model: PreTrainedModel, format: str) -> 
         entries = chain(*lists, model._keep_in_fp32_modules or ())
         stays_float = re.compile("|".join(map(_layer_pattern, entries)) or "$^")
         layers = settings.get("quantized_layers") or {}
-        by_layer = {_from_layer(path): str(each["quant_algo"]) for path, each in layers.items()}
+        by_layer = {_from_layer(path): str(entry["quant_algo"]) for path, entry in layers.items()}
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise InputError(f"The lists of layers in the quantization settings are malformed: {error!r}") from error
     experts = dict(experts_modules(model))
@@ -54,7 +59,8 @@ def weight_formats(source: ModelSource, model: PreTrainedModel, format: str) -> 
         if path in experts:
             formats[name] = scheme.format
         elif by_layer:
-            if algorithm := by_layer.get(_from_layer(path)):
+            algorithm = by_layer.get(_from_layer(path))
+            if algorithm:
                 formats[name] = "nvfp4" if "NVFP4" in algorithm else "fp8"
         elif not stays_float.search(path):
             formats[name] = "fp8" if settings.get("quant_method") == "fp8" else scheme.format
@@ -75,16 +81,16 @@ def _layer_pattern(entry: str) -> str:
 
 
 def estimate_memory(
-    model: PreTrainedModel, formats: dict[str, str], rank: int, rows: int, tokens: int, ranks: int
+    model: PreTrainedModel, formats: dict[str, str], lora_rank: int, num_sequences: int, tokens: int, ranks: int
 ) -> dict[str, float]:
     """Return bytes by use, for the default LoRA targets, Adam and activation checkpointing.
 
     `formats` come from `weight_formats`. The cache is counted as if no prompt were shared. It is gone before the
-    update, whose work space reuses it. `ranks` divide the experts, and each has `rows` of its own.
+    update, whose workspace reuses it. The experts are sharded over `ranks` GPUs, each with `num_sequences` of its own.
     """
     config = model.config.get_text_config()
     itemsize = model.dtype.itemsize
-    lora = LoraConfig(r=rank)
+    lora = LoraConfig(r=lora_rank)
     check_ranks(lora)
     targets = find_targets(lora, model)
     adapted_names = targets.parameters | {f"{name}.weight" for name in targets.modules}
@@ -92,22 +98,22 @@ def estimate_memory(
     weights = 0.0
     adapted = 0.0
     for name, parameter in model.named_parameters():
-        share = 1 / ranks if name.rpartition(".")[0] in experts else 1
-        in_fp32 = any(part in name for part in model._keep_in_fp32_modules_strict or ())
+        local_fraction = 1 / ranks if name.rpartition(".")[0] in experts else 1
+        in_fp32 = any(pattern in name for pattern in model._keep_in_fp32_modules_strict or ())
         format = formats.get(name) or ("fp32" if in_fp32 or itemsize == FP32_BYTES else "bf16")
-        weights += share * parameter.numel() * WEIGHT_BYTES[format]
+        weights += local_fraction * parameter.numel() * WEIGHT_BYTES[format]
         if name in adapted_names:
-            count, height, width = ParameterRef.of(model, name).stack_shape
-            adapted += share * count * rank * (height + width)
-    # Each layer keeps its input, and one layer at a time holds its experts' rows. The head works in chunks.
-    # An exchange holds those rows as sent and as received, in each direction.
-    copies = config.num_hidden_layers + (6 if ranks == 1 else 10) * experts_per_token(config, default=4)
-    activations = max(min(JOINED_TOKENS, rows * tokens), tokens) * config.hidden_size * itemsize * copies
-    cache = rows * cache_bytes(model, tokens)
+            count, out_features, in_features = ParameterRef.of(model, name).stack_shape
+            adapted += local_fraction * count * lora_rank * (out_features + in_features)
+    # Each layer keeps its input, and one layer at a time holds its routed tokens. The head works in chunks.
+    routed_copies = ROUTED_COPIES if ranks == 1 else ROUTED_COPIES_EXPERT_PARALLEL
+    copies = config.num_hidden_layers + routed_copies * experts_per_token(config, default=4)
+    activations = max(min(MICRO_BATCH_TOKENS, num_sequences * tokens), tokens) * config.hidden_size * itemsize * copies
+    cache = num_sequences * cache_bytes(model, tokens)
     return {
         "weights": weights,
         "adapters": adapted * (FP32_BYTES + itemsize),
-        "optimizer": adapted * FP32_BYTES * 3,
+        "optimizer": adapted * FP32_BYTES * 3,  # The gradient, and Adam's two moments.
         "kv_cache": cache,
         "work_space": max(0, activations - cache) + CONTEXT_BYTES,
     }
@@ -135,13 +141,13 @@ def _width(attention: nn.Module, projection: str) -> int:
     return getattr(getattr(attention, projection, None), "out_features", 0)
 
 
-def _cached_values(attention: Any, config: PreTrainedConfig, tokens: int, paged: bool) -> float:
+def _cached_values(attention: HFModule, config: PreTrainedConfig, tokens: int, paged: bool) -> float:
     """Return the values that an attention layer caches, in our paged KV cache or else in transformers'."""
     # Sparse attention's indexers and compressors cache one key for each token, or for each run of tokens.
     extra = sum(
-        tokens * getattr(part, "head_dim", 0) / getattr(part, "compress_rate", 1)
-        for part in attention.modules()
-        if type(part).__name__.endswith(("Indexer", "Compressor"))
+        tokens * getattr(child, "head_dim", 0) / getattr(child, "compress_rate", 1)
+        for child in attention.modules()
+        if type(child).__name__.endswith(("Indexer", "Compressor"))
     )
     if hasattr(attention, "kv_b_proj"):
         if paged and not spec_of(config).mla:
@@ -161,7 +167,7 @@ def _cached_values(attention: Any, config: PreTrainedConfig, tokens: int, paged:
     return tokens * width + extra
 
 
-def _state_bytes(mixer: Any, itemsize: int) -> int:
+def _state_bytes(mixer: HFModule, itemsize: int) -> int:
     """Return the bytes of a recurrent layer's state: its convolution's window, and a matrix for each head in fp32."""
     window = mixer.conv1d.weight.numel() if isinstance(mixer.conv1d, nn.Conv1d) else 0
     if hasattr(mixer, "head_k_dim"):

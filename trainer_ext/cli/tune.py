@@ -11,10 +11,15 @@ from .memory_estimate import weight_formats
 
 
 def run(options: Namespace) -> None:
-    device, source = default_device(), read_source(options.model)
+    """Tune the GEMMs of the model's layers on this GPU, and print what each table gains."""
+    device = default_device()
+    detected = detect(device)
+    source = read_source(options.model)
     format = source.format(options.weight_format)
-    if (choice := choose_backend(detect(device), format)).backend != "triton":
-        raise InputError(f"There is nothing to tune on {detect(device)}: {choice.reason}.")
+    choice = choose_backend(detected, format)
+    if choice.backend != "triton":
+        raise InputError(f"There is nothing to tune on {detected}: {choice.reason}.")
+    # The tuner imports Triton.
     from ..tuning.tuner import Table, tune
 
     try:
@@ -23,7 +28,7 @@ def run(options: Namespace) -> None:
         raise InputError(f"The tables' folder cannot be made: {error}. TRAINER_EXT_TABLES names another.") from error
     model = source.meta_model()
     layers = layers_of(model, weight_formats(source, model, format), options.ranks)
-    tables = [Table.open(each, device_info(detect(device)), user_tables()) for each in layers]
+    tables = [Table.open(layer, device_info(detected), user_tables()) for layer in layers]
     tune(tables, device)
     for table in tables:
-        print(f"{table.path}: {table.gain():.2f}x the heuristic's speed (the geometric mean over steps and sizes)")
+        print(f"{table.path}: {table.gain():.2f}x the heuristic's speed (the geometric mean over GEMMs and sizes)")

@@ -51,7 +51,7 @@ class ExactJson(Json):
 
 
 def with_exact_json(dataset: AnyDataset) -> AnyDataset:
-    """Return an unformatted view of a data set, whose JSON columns are decoded exactly."""
+    """Return an unformatted view of a dataset, whose JSON columns are decoded exactly."""
 
     def exact(feature: Any) -> Any:
         if isinstance(feature, dict):
@@ -145,7 +145,7 @@ def _map_table(
 
 
 def cached_dataset(key: str, write: Callable[[Path], None], name: str) -> Dataset:
-    """Return the data set that is cached under `key`. If there is none, one process has `write` make its file."""
+    """Return the dataset that is cached under `key`. If there is none, one process has `write` make its file."""
     folder = Path(datasets.config.HF_DATASETS_CACHE, "trainer_ext", key)
     path = folder / "rows.arrow"
     partial = path.with_suffix(".partial")
@@ -169,7 +169,7 @@ def write_parquet(source: Path, path: Path) -> None:
     tables = _parquet_tables(source)
     first = next(tables, None)
     if first is None:
-        raise InputError(f"The data set {source} is empty.")
+        raise InputError(f"The dataset {source} is empty.")
     with pyarrow.ipc.new_stream(str(path), first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
@@ -201,7 +201,7 @@ def write_rows(rows: Rows, name: str, path: Path) -> None:
             pickle.dump((place, row), spool)
             num_rows += 1
         if not num_rows:
-            raise InputError(f"The data set {name} is empty.")
+            raise InputError(f"The dataset {name} is empty.")
         schema = pyarrow.schema({_checked_unicode(column, name): _column_type(kinds[column]) for column in kinds})
         spool.seek(0)
         with pyarrow.ipc.new_stream(str(path), schema) as writer:

@@ -66,7 +66,7 @@ class Columns:
                 raise InputError(f"{place} has no column `{name}`. It has: {present}.")
         form = next((form for form in self.forms if all(map(find, form))), None)
         if form is None:
-            wanted = ", or ".join(" and ".join(f"`{name}`" for name in sorted(each)[::-1]) for each in self.forms)
+            wanted = ", or ".join(" and ".join(f"`{name}`" for name in sorted(form)[::-1]) for form in self.forms)
             advice = "In a recipe, `prompt_column` and `answer_column` name others."
             raise InputError(f"{place} needs the column {wanted}. It has: {present}. {advice}")
         is_text = form == {self.text_field} and self.text_field != "messages"
@@ -87,7 +87,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class RowConverter:
-    """Converts the rows of one data set. `sources` has every column that it writes, as that data spells it."""
+    """Converts the rows of one dataset. `sources` has every column that it writes, as that data spells it."""
 
     columns: Columns
     sources: dict[str, str]
@@ -99,7 +99,7 @@ class RowConverter:
 
     @property
     def form(self) -> tuple[frozenset[str], bool | None]:
-        """Rows can be in one data set only if this is equal."""
+        """Rows can be in one dataset only if this is equal."""
         return frozenset(self.sources), self.is_chat
 
     @property

@@ -1,4 +1,4 @@
-"""Make the data set that a trainer reads, from files or from a data set of the `datasets` library."""
+"""Make the dataset that a trainer reads, from files or from a dataset of the `datasets` library."""
 
 import hashlib
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from .chats import text_or_messages
 from .columns import CHAT_COLUMNS, Columns, RowConverter
 from .files import Rows, read_rows
 
-# The description of a converted data set, by which a trainer knows not to convert the command's rows again.
+# The description of a converted dataset, by which a trainer knows not to convert the command's rows again.
 _CONVERTED = "Rows checked by trainer-ext."
 
 
@@ -40,7 +40,7 @@ class TextFile:
 
 
 def from_text_files(files: Sequence[TextFile], columns: Columns, selected: Sequence[str] | None = None) -> Dataset:
-    """Stream JSON or CSV files into one memory-mapped data set, which is cached until their content changes."""
+    """Stream JSON or CSV files into one memory-mapped dataset, which is cached until their content changes."""
     contents = [(_digest(file.path, file.name), file.suffix) for file in files]
     key = Hasher.hash((contents, columns, selected, code_version()))
     name = files[0].name
@@ -50,7 +50,7 @@ def from_text_files(files: Sequence[TextFile], columns: Columns, selected: Seque
 
 
 def read_parquet(path: Path) -> Dataset:
-    """Stream a Parquet file into a memory-mapped data set, which is cached until its content changes."""
+    """Stream a Parquet file into a memory-mapped dataset, which is cached until its content changes."""
     key = Hasher.hash((_digest(path, str(path)), code_version()))
     return cached_dataset(key, partial(write_parquet, path), str(path))
 
@@ -81,7 +81,7 @@ def _converted_rows(files: Sequence[TextFile], columns: Columns, selected: Seque
 
 
 def convert_dataset(dataset: AnyDataset, columns: Columns, name: str, num_proc: int | None = None) -> AnyDataset:
-    """Check and convert the rows of a data set. Messages call it `name`."""
+    """Check and convert the rows of a dataset. Messages call it `name`."""
     if dataset.info.description == _CONVERTED:
         return dataset
     plain = with_exact_json(dataset)
@@ -90,7 +90,9 @@ def convert_dataset(dataset: AnyDataset, columns: Columns, name: str, num_proc: 
     if first is None:
         raise InputError(f"{name} is empty.")
     converter = columns.resolve(_without_nulls(first, features), f"{name}, row 1")
-    if "input_ids" in converter.sources or any(holds_media(features.get(each)) for each in converter.sources.values()):
+    if "input_ids" in converter.sources or any(
+        holds_media(features.get(column)) for column in converter.sources.values()
+    ):
         return dataset
     written = Features({name: Json() for name in converter.template_columns if name in first})
     for target, source in converter.sources.items():
@@ -105,7 +107,7 @@ def convert_dataset(dataset: AnyDataset, columns: Columns, name: str, num_proc: 
 
 
 def convert_for_trainer(dataset: Any, columns: Columns, name: str, num_proc: int | None = None) -> Any:
-    """Convert what a trainer was given: a data set, or a mapping of them. One with a transform is left as it is."""
+    """Convert what a trainer was given: a dataset, or a mapping of them. One with a transform is left as it is."""
     if isinstance(dataset, dict):
         return {key: convert_for_trainer(part, columns, f"{name} `{key}`", num_proc) for key, part in dataset.items()}
     if isinstance(dataset, Dataset | IterableDataset) and not has_transform(dataset):
@@ -114,7 +116,7 @@ def convert_for_trainer(dataset: Any, columns: Columns, name: str, num_proc: int
 
 
 def convert_chat_prompts(dataset: Any, name: str) -> Any:
-    """Convert the chat prompts that a GRPO trainer was given. Other data sets are left as they are."""
+    """Convert the chat prompts that a GRPO trainer was given. Other datasets are left as they are."""
     if isinstance(dataset, dict):
         return {key: convert_chat_prompts(part, f"{name} `{key}`") for key, part in dataset.items()}
     if not (isinstance(dataset, IterableDataset) or (isinstance(dataset, Dataset) and dataset.format["type"] is None)):
@@ -126,12 +128,12 @@ def convert_chat_prompts(dataset: Any, name: str) -> Any:
 
 
 def has_transform(dataset: Dataset | IterableDataset) -> bool:
-    """Return whether a data set's rows are made by `with_transform`, which may give others each time."""
+    """Return whether a dataset's rows are made by `with_transform`, which may give others each time."""
     return isinstance(dataset, Dataset) and dataset.format["type"] == "custom"
 
 
 def mark_converted(dataset: AnyDataset) -> AnyDataset:
-    """Record that a data set's rows have been checked and converted."""
+    """Record that a dataset's rows have been checked and converted."""
     dataset.info.description = _CONVERTED
     return dataset
 

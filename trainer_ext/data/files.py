@@ -62,7 +62,11 @@ def check_depth(value: Any, place: str) -> None:
         containers = [item for item in level if isinstance(item, list | dict)]
         if not containers:
             return
-        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+        level = [
+            item
+            for container in containers
+            for item in (container.values() if isinstance(container, dict) else container)
+        ]
     raise _too_deep(place)
 
 

@@ -52,7 +52,7 @@ def final_number(text: str) -> Fraction | None:
 
 
 def answer_value(answer: object) -> Fraction | None:
-    """Return the value of a data set's answer, which is a number or a worked solution, or None if it is not clear."""
+    """Return the value of a dataset's answer, which is a number or a worked solution, or None if it is not clear."""
     if isinstance(answer, list) and len(answer) == 1:
         answer = answer[0]
     if isinstance(answer, list | dict):

@@ -41,7 +41,7 @@ class RowTokenizer:
         try:
             input_ids, labels = self._chat(row) if _is_chat(row) else self._text(row)
         except InputError as error:
-            raise InputError(f"Row {index + 1} of the {self.name} data set: {error}.") from error
+            raise InputError(f"Row {index + 1} of the {self.name} dataset: {error}.") from error
         return {"input_ids": input_ids, "labels": row.get("labels", labels)}
 
     def _text(self, row: dict[str, Any]) -> tuple[list[int], list[int]]:
@@ -125,7 +125,7 @@ class LengthRule:
         """Return a row's length, and whether a token to learn is left after the cut."""
         if self.max_length is None and self.context and len(labels) > self.context:
             raise InputError(
-                f"Row {index + 1} of the {self.name} data set has {len(labels)} tokens, and the model's context is"
+                f"Row {index + 1} of the {self.name} dataset has {len(labels)} tokens, and the model's context is"
                 f" {self.context}. Shorten it, or set `max_length` to have long rows cut."
             )
         kept = labels[-(self.max_length or 0) :] if self.keep_end else labels[: self.max_length]
@@ -174,7 +174,7 @@ def _check_lengths(dataset: AnyDataset, rule: LengthRule) -> tuple[AnyDataset, i
     has_label = table["has_label"].to_numpy()
     if not has_label.any():
         within = f" within max_length={rule.max_length}. Raise it" if rule.max_length else ""
-        raise InputError(f"No row of the {rule.name} data set has a token to learn{within}.")
+        raise InputError(f"No row of the {rule.name} dataset has a token to learn{within}.")
     findings = {"have no token left to learn from": np.flatnonzero(~has_label)}
     if rule.max_length is not None:
         findings[f"are cut to max_length={rule.max_length}"] = np.flatnonzero(lengths > rule.max_length)

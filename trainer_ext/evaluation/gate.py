@@ -22,16 +22,22 @@ ONLY_FOR_VLLM = (
     "required_gpu_arch",
     "tokenizer_mode",
 )
+# A `limit` below 1 is a fraction of the rows, and must be positive. A prompt and an answer need a token each.
+MINIMUMS = {"limit": 1e-9, "num_fewshot": 0, "max_model_len": 2, "rtol": 0}
 
 
 @dataclass
 class Metric:
+    """An expected score. `name` is the harness's `metric,filter`."""
+
     name: str
     value: float
 
 
 @dataclass
 class Task:
+    """A task or a group of lm-evaluation-harness, with the scores expected of it."""
+
     name: str
     metrics: list[Metric]
 
@@ -58,8 +64,9 @@ class Gate:
     def __post_init__(self) -> None:
         if not self.tasks or not all(task.metrics for task in self.tasks):
             raise ValueError("a gate needs `tasks`, each with `metrics`.")
-        for name, minimum in (("limit", 1e-9), ("num_fewshot", 0), ("max_model_len", 2), ("rtol", 0)):
+        for name, minimum in MINIMUMS.items():
             value = getattr(self, name)
+            # Written with `not`, so that NaN is refused too.
             if value is not None and not value >= minimum:
                 raise ValueError(f"`{name}` cannot be {value}.")
         if self.apply_chat_template is None:

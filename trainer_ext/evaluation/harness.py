@@ -91,12 +91,14 @@ class EngineLM(HFLM):
             )
             for index, prompt in zip(prompts, fitted, strict=True)
         }
-        own = list(sequences)[self.expert_group.rank :: self.expert_group.size]
+        local = list(sequences)[self.expert_group.rank :: self.expert_group.size]
         progress = progress and self.expert_group.rank == 0
-        complete(self.policy, [sequences[index] for index in own], params, self.kv_cache_dtype, progress=progress)
+        complete(self.policy, [sequences[index] for index in local], params, self.kv_cache_dtype, progress=progress)
 
         texts = {}
-        for index, tokens in self.expert_group.all_gather_list([(index, sequences[index].output_ids) for index in own]):
+        for index, tokens in self.expert_group.all_gather_list(
+            [(index, sequences[index].output_ids) for index in local]
+        ):
             answer = tokens[:-1] if tokens[-1] in params.stop_token_ids else tokens
             texts[index] = postprocess_generated_text(self.tok_decode(answer), until, None)
         return texts
@@ -132,9 +134,9 @@ class EngineLM(HFLM):
         batches = list(_batches(continuations))
         # Each rank has to run as many batches as the others.
         batches += [[0]] * (-len(batches) % self.expert_group.size)
-        own = batches[self.expert_group.rank :: self.expert_group.size]
+        local = batches[self.expert_group.rank :: self.expert_group.size]
         results: list[tuple[int, tuple[float, bool]]] = []
-        for batch in tqdm(own, "Log-likelihoods", disable=disable_tqdm or self.expert_group.rank > 0, leave=False):
+        for batch in tqdm(local, "Log-likelihoods", disable=disable_tqdm or self.expert_group.rank > 0, leave=False):
             results += zip(batch, self._score([continuations[index] for index in batch]), strict=True)
         return [result for _, result in sorted(dict(self.expert_group.all_gather_list(results)).items())]
 
@@ -157,7 +159,7 @@ def _batches(continuations: list[Continuation]) -> Iterator[list[int]]:
     contexts = [context for context, _ in continuations]
     batch: list[int] = []
     longest = 0
-    for index in sorted(range(len(contexts)), key=lambda each: (len(contexts[each]), contexts[each])):
+    for index in sorted(range(len(contexts)), key=lambda index: (len(contexts[index]), contexts[index])):
         length = sum(map(len, continuations[index]))
         if batch and (len(batch) + 1) * max(longest, length) > MAX_BATCH_TOKENS:
             yield batch

@@ -58,6 +58,6 @@ def _is_report(path: Path) -> bool:
 
 def _set_aside(path: Path) -> None:
     numbered = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in itertools.count(1))
-    free = next(each for each in numbered if not os.path.lexists(each))
+    free = next(candidate for candidate in numbered if not os.path.lexists(candidate))
     path.rename(free)
     logger.info("The earlier scores in %s are now in %s.", path, free)

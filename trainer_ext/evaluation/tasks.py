@@ -63,7 +63,7 @@ def _metrics(tasks: list[Task], group: Group | None) -> dict[str, bool]:
     }
     if group is None:
         return metrics
-    aggregated = {each.metric for each in group.aggregate_metric_list or ()}
+    aggregated = {aggregate.metric for aggregate in group.aggregate_metric_list or ()}
     return {name: higher for name, higher in metrics.items() if name.partition(",")[0] in aggregated}
 
 

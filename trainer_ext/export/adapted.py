@@ -46,7 +46,7 @@ def token_layers(model: nn.Module) -> dict[str, TrainableTokensLayer]:
 
 
 def saved_weights(model: nn.Module, copies: bool) -> dict[str, Tensor]:
-    """Return the whole weights that came with the adapter, by their names in the base.
+    """Return the full weights that came with the adapter, by their names in the base.
 
     They are either the `copies` of `modules_to_save`, or the base's own: biases, and resized embeddings.
     """

@@ -21,8 +21,8 @@ class CheckpointNames:
             for transform in reversed(get_model_conversion_mapping(model, add_legacy=False))
             if not isinstance(transform, PrefixChange)
         ]
-        self.renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self.converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self.renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self.converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
 
     def layer(self, path: str) -> str:
         """Return the name of a linear layer or a router."""

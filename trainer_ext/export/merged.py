@@ -17,8 +17,16 @@ from ..layers.parameter_ref import ParameterRef
 from ..loading.accounting import check_checkpoint
 from ..loading.adapters import SavedAdapter
 from ..loading.base_record import checksum
-from ..loading.checkpoint import FLOAT_TYPES, PACKED_4BIT_SUFFIX, QUANTIZED_TYPES, Checkpoint, StoredTensor
-from ..loading.quantize import slots_to_round
+from ..loading.checkpoint import (
+    FLOAT_TYPES,
+    PACKED_4BIT_SUFFIX,
+    QUANTIZED_TYPES,
+    Checkpoint,
+    StoredByName,
+    StoredTensor,
+    as_stack,
+)
+from ..loading.quantize import weights_to_quantize
 from ..loading.request import LoadRequest
 from ..loading.source import ModelSource
 from ..log import logger
@@ -40,22 +48,20 @@ def write_merged(request: LoadRequest, source: ModelSource, saved: SavedAdapter,
     return merge.noise.describe(merge.dtype)
 
 
-def write_rounded_base(request: LoadRequest, source: ModelSource, saved: SavedAdapter, folder: Path) -> None:
-    """Write the base alone, with the values that `weight_format` rounded it to."""
+def write_dequantized_base(request: LoadRequest, source: ModelSource, saved: SavedAdapter, folder: Path) -> None:
+    """Write the base alone, with the values that it has once it is quantized to `weight_format` and dequantized."""
     _write_folder(_Merge(request, source, fp32=False), source, saved, folder)
 
 
-def is_rounded_on_load(request: LoadRequest, source: ModelSource) -> bool:
+def is_quantized_on_load(request: LoadRequest, source: ModelSource) -> bool:
     """Return whether the model in memory has other values than its checkpoint."""
     return source.scheme is None and request.weight_format not in ("auto", "bf16")
 
 
-def check_stored_base(
-    request: LoadRequest, checkpoint: Checkpoint, places: dict[str, list[StoredTensor] | None]
-) -> None:
+def check_stored_base(request: LoadRequest, checkpoint: Checkpoint, by_name: StoredByName) -> None:
     """Compare a checkpoint's float tensors with the checksums in the adapter's record."""
     recorded = request.adapter.record.fingerprint if request.adapter and request.adapter.record else {}
-    keys = {name: sources[0].key for name, sources in places.items() if name in recorded and sources}
+    keys = {name: tensors[0].key for name, tensors in by_name.items() if name in recorded and tensors}
     floats = {name: key for name, key in keys.items() if checkpoint.dtype(key) in FLOAT_TYPES}
     request.check_base({name: checksum(checkpoint.tensor(key)) for name, key in floats.items()})
 
@@ -78,22 +84,22 @@ class _Merge:
         self.scheme = source.scheme
         self.model = source.meta_model()
         check_checkpoint(source, checkpoint, self.model)
-        located, self.unowned = checkpoint.locate(self.model)
+        located, self.unused_keys = checkpoint.locate(self.model)
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        self.places = {name: sources for name, sources in located.items() if name in parameters}
-        self.slots = {name: ParameterRef.of(self.model, name) for name in parameters}
+        self.by_name = {name: tensors for name, tensors in located.items() if name in parameters}
+        self.refs = {name: ParameterRef.of(self.model, name) for name in parameters}
         embedding = self.model.get_input_embeddings().weight
         self.tied = [name for name, weight in parameters.items() if weight is embedding]
 
         self.weight_format = request.weight_format
-        rounds = is_rounded_on_load(request, source)
-        self.rounded_on_load = set(slots_to_round(self.model, self.weight_format)) if rounds else set()
-        self.quantized = rounds or self.scheme is not None
+        quantizes = is_quantized_on_load(request, source)
+        self.quantized_on_load = set(weights_to_quantize(self.model, self.weight_format)) if quantizes else set()
+        self.quantized = quantizes or self.scheme is not None
         self.trained_dtype = self.model.dtype
         stored_dtype = source.config.dtype or self.trained_dtype
         self.fp32 = fp32
         # Training in fp32 does not widen the result, and training in 16 bits has already narrowed the base.
-        self.dtype = torch.float32 if fp32 else min(self.trained_dtype, stored_dtype, key=lambda each: each.itemsize)
+        self.dtype = torch.float32 if fp32 else min(self.trained_dtype, stored_dtype, key=lambda dtype: dtype.itemsize)
 
         self.lora: dict[str, LoraLayer] = {}
         self.tokens: dict[str, nn.Module] = {}
@@ -101,58 +107,59 @@ class _Merge:
         self.changed: set[str] = set()
         self.untied = False
         self.noise = RoundingNoise()
-        check_stored_base(request, checkpoint, self.places)
+        check_stored_base(request, checkpoint, self.by_name)
 
     def add_adapter(self, saved: SavedAdapter) -> None:
+        """Note what the adapter changes, and whether that unties the head from the embedding."""
         attach_for_export(self.model, saved)
         self.lora = dict(lora_layers(self.model))
         self.tokens = token_layers(self.model)
-        own = saved_weights(self.model, copies=False)
-        shared = next((own[name] for name in self.tied if name in own), None)
+        base_weights = saved_weights(self.model, copies=False)
+        shared = next((base_weights[name] for name in self.tied if name in base_weights), None)
         if shared is not None:
-            own |= dict.fromkeys(self.tied, shared)
-        self.replaced = own | saved_weights(self.model, copies=True)
+            base_weights |= dict.fromkeys(self.tied, shared)
+        self.replaced = base_weights | saved_weights(self.model, copies=True)
         self.changed = self.lora.keys() | self.tokens.keys() | self.replaced.keys()
         for name in self.changed:
-            # A classifier's new head has no place, and is written under its own name.
-            is_new = name in self.replaced and name not in self.places
-            if not (is_new or self._sources(name)):
+            # A classifier's new head is not in the checkpoint, and is written under its own name.
+            is_new = name in self.replaced and name not in self.by_name
+            if not (is_new or self._stored_tensors(name)):
                 raise InputError(f"The adapter changes {name}, which transformers rearranges, so it cannot be merged.")
         if self.changed.intersection(self.tied):
             self.untied = not all(self._same_change(name, self.tied[0]) for name in self.tied[1:])
 
-    def _sources(self, name: str) -> list[StoredTensor]:
+    def _stored_tensors(self, name: str) -> list[StoredTensor]:
         """Return a parameter's stored tensors. Of tied weights, a checkpoint has one."""
         names = [name, *self.tied] if name in self.tied else [name]
-        return next((self.places[each] or [] for each in names if each in self.places), [])
+        return next((self.by_name[alias] or [] for alias in names if alias in self.by_name), [])
 
     def _same_change(self, first: str, second: str) -> bool:
         if first in self.lora or second in self.lora:
             return False
-        stored = self._sources(first)[0]
+        stored = self._stored_tensors(first)[0]
         base = self._base_values(first, stored)
         return torch.equal(self._with_dense_changes(first, base), self._with_dense_changes(second, base))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each key of the merged checkpoint, with its tensor."""
-        owners = {stored.key: (name, stored) for name, sources in self.places.items() for stored in sources or ()}
-        skipped = self.checkpoint.scale_keys().intersection(self.unowned) if self.scheme else set()
+        owners = {stored.key: (name, stored) for name, tensors in self.by_name.items() for stored in tensors or ()}
+        skipped = self.checkpoint.scale_keys().intersection(self.unused_keys) if self.scheme else set()
         # A checkpoint may store a tied weight twice. The head gets a tensor below, if it needs one.
-        if self.tied[0] in self.places and self.changed.intersection(self.tied):
-            skipped |= {stored.key for name in self.tied[1:] for stored in self.places.get(name) or ()}
+        if self.tied[0] in self.by_name and self.changed.intersection(self.tied):
+            skipped |= {stored.key for name in self.tied[1:] for stored in self.by_name.get(name) or ()}
         for key in tqdm(sorted(self.checkpoint.files.keys() - skipped), "Merging", unit="tensor", leave=False, delay=2):
             name, stored = owners.get(key, (key, None))
             if stored is None:
                 yield PACKED_4BIT_SUFFIX.sub("", key), self._unused(key)
             elif stored.native:
                 yield PACKED_4BIT_SUFFIX.sub("", key), self._merged(name, stored)
-            elif stored == self._sources(name)[0]:
-                yield f"{key.rsplit('.', 3)[0]}.{self.slots[name].attribute}", self._stacked(name)
+            elif stored == self._stored_tensors(name)[0]:
+                yield f"{key.rsplit('.', 3)[0]}.{self.refs[name].attribute}", self._stacked(name)
         if self.untied:
-            for name in self.tied[1:] if self.tied[0] in self.places else self.tied[:1]:
-                yield name, self._merged(name, self._sources(name)[0]).clone()
+            for name in self.tied[1:] if self.tied[0] in self.by_name else self.tied[:1]:
+                yield name, self._merged(name, self._stored_tensors(name)[0]).clone()
         for name, weight in self.replaced.items():
-            if name not in self.places and name not in self.tied:
+            if name not in self.by_name and name not in self.tied:
                 yield name, round_stochastically(weight, self.dtype, seeded_generator(name))
 
     def _unused(self, key: str) -> Tensor:
@@ -167,22 +174,22 @@ class _Merge:
 
     def _stacked(self, name: str) -> Tensor:
         """Return all of a parameter whose experts are stored one by one, where transformers reads only a stack."""
-        slot = self.slots[name]
-        stack = torch.stack([self._merged(name, stored) for stored in self._sources(name)]).view(slot.stack_shape)
-        return stack.mT if slot.transposed else stack
+        ref = self.refs[name]
+        stack = torch.stack([self._merged(name, stored) for stored in self._stored_tensors(name)]).view(ref.stack_shape)
+        return stack.mT if ref.transposed else stack
 
     def _merged(self, name: str, stored: StoredTensor) -> Tensor:
         """Return one stored tensor as it was trained, in its stored orientation."""
         quantized = self.checkpoint.dtype(stored.key) in QUANTIZED_TYPES and self.scheme is not None
         adapted = name in self.changed
-        if not (adapted or quantized or name in self.rounded_on_load):
+        if not (adapted or quantized or name in self.quantized_on_load):
             return self._widened(self.checkpoint.tensor(stored.key))
         base = self._base_values(name, stored)
         dtype = torch.float32 if self._stays_fp32(name) else self.dtype
         generator = seeded_generator(f"{name} {stored.key}")
         layer = self.lora.get(name)
         if isinstance(layer, ParamWrapper):
-            result = self._with_expert_adapter(base, layer, self.slots[name], stored, dtype, generator)
+            result = self._with_expert_adapter(base, layer, self.refs[name], stored, dtype, generator)
         elif adapted:
             exact = self._with_dense_changes(name, base)
             result = round_stochastically(exact, dtype, generator)
@@ -199,28 +206,28 @@ class _Merge:
 
     def _base_values(self, name: str, stored: StoredTensor) -> Tensor:
         """Return what the model held of a stored tensor: all of the parameter, or one expert's [out, in]."""
-        slot = self.slots[name]
+        ref = self.refs[name]
         dtype = torch.float32 if self._stays_fp32(name) else self.trained_dtype
         if self.scheme and self.checkpoint.dtype(stored.key) in QUANTIZED_TYPES:
-            codes = self.checkpoint.piece(slot, stored, self.scheme)
-            matrices = [dequantize(codes, index).to(dtype) for index in range(len(codes.data))]
+            weight = self.checkpoint.read_quantized_tensor(ref, stored, self.scheme)
+            matrices = [dequantize(weight, index).to(dtype) for index in range(len(weight.data))]
         else:
             values = self.checkpoint.tensor(stored.key)
             values = values.mT if stored.transposed else values
-            if name not in self.rounded_on_load:
+            if name not in self.quantized_on_load:
                 return values.to(dtype)
-            parts = slot.parts if stored.expert is None else 1
-            encoded = (quantize(matrix[None], self.weight_format, parts) for matrix in _matrices(values, slot))
-            matrices = [dequantize(codes, 0).to(dtype) for codes in encoded]
-        if stored.expert is not None or len(slot.shape) == 2:
+            parts = ref.parts if stored.expert is None else 1
+            weights = (quantize(matrix[None], self.weight_format, parts) for matrix in as_stack(values, ref))
+            matrices = [dequantize(weight, 0).to(dtype) for weight in weights]
+        if stored.expert is not None or len(ref.shape) == 2:
             return matrices[0]
-        return torch.stack(matrices).mT if slot.transposed else torch.stack(matrices)
+        return torch.stack(matrices).mT if ref.transposed else torch.stack(matrices)
 
     def _with_expert_adapter(
         self,
         base: Tensor,
         layer: ParamWrapper,
-        slot: ParameterRef,
+        ref: ParameterRef,
         stored: StoredTensor,
         dtype: torch.dtype,
         generator: torch.Generator,
@@ -230,9 +237,9 @@ class _Merge:
         a, b, scale = lora
         if stored.expert is not None:
             a = a[stored.expert, None]
-            b = b[stored.expert, None].chunk(slot.parts, 2)[stored.part]
+            b = b[stored.expert, None].chunk(ref.parts, 2)[stored.part]
         result = torch.empty(base.shape, dtype=dtype)
-        for index, (matrix, target) in enumerate(zip(_matrices(base, slot), _matrices(result, slot), strict=True)):
+        for index, (matrix, target) in enumerate(zip(as_stack(base, ref), as_stack(result, ref), strict=True)):
             before = matrix.float()
             exact = before.addmm(b[index].T, a[index], alpha=scale)
             target.copy_(round_stochastically(exact, dtype, generator))
@@ -246,15 +253,8 @@ class _Merge:
             layer = self.tokens[name]
             weight[layer.token_indices["default"]] = layer.trainable_tokens_delta["default"]  # type: ignore[index]
         if name in self.lora:
-            weight = _merge_in_peft(weight, self.lora[name], self.slots[name].attribute)
+            weight = _merge_in_peft(weight, self.lora[name], self.refs[name].attribute)
         return weight
-
-
-def _matrices(values: Tensor, slot: ParameterRef) -> Tensor:
-    """Return a view of one matrix, or of a parameter's stack, as [E, out, in]."""
-    if values.ndim == 2:
-        return values[None]
-    return values.mT if slot.transposed else values
 
 
 def _merge_in_peft(weight: Tensor, layer: LoraLayer, attribute: str) -> Tensor:

@@ -12,15 +12,15 @@ from ..loading.request import LoadRequest
 from ..loading.source import ModelSource
 from ..log import logger
 from .adapted import attach_for_export, lora_layers
-from .merged import check_stored_base, is_rounded_on_load, write_rounded_base
+from .merged import check_stored_base, is_quantized_on_load, write_dequantized_base
 from .model_folder import GENERATION_CONFIG, write_tokenizer_and_generation_config
 from .vllm import ADAPTER, served_layers, write_for_vllm
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM can be started with.
-ROUNDED_BASE = "base"
+DEQUANTIZED_BASE = "base"
 
 
-def write_served(
+def write_for_serving(
     request: LoadRequest, source: ModelSource, saved: SavedAdapter, folder: Path, shown_as: str
 ) -> list[str]:
     """Write the adapter into `folder`, and return the arguments that serve it once that is at `shown_as`."""
@@ -28,7 +28,7 @@ def write_served(
     # A commit on the Hub cannot change, and its weights are not downloaded for this.
     checkpoint = source.checkpoint() if Path(source.name).is_dir() else None
     if checkpoint is not None:
-        check_stored_base(request, checkpoint, checkpoint.sources(model))
+        check_stored_base(request, checkpoint, checkpoint.locate_parameters(model))
     vocab_size = model.config.get_text_config().vocab_size
     attach_for_export(model, saved)
     _check_all_is_served(model, saved, vocab_size)
@@ -43,16 +43,16 @@ def write_served(
         write_base_record(saved.record, folder)
     write_tokenizer_and_generation_config(source, saved, folder)
 
-    if is_rounded_on_load(request, source):
+    if is_quantized_on_load(request, source):
         logger.info(
-            "The adapter was trained over weights rounded to %s, and vLLM would not round them alike. They are written"
-            " to %s. --weight-format bf16 serves the adapter on the unrounded checkpoint instead.",
+            "The adapter was trained on weights quantized to %s, and vLLM would not quantize them alike. They are"
+            " written, dequantized, to %s. --weight-format bf16 serves the adapter on the original checkpoint instead.",
             request.weight_format,
-            Path(shown_as, ROUNDED_BASE),
+            Path(shown_as, DEQUANTIZED_BASE),
         )
-        (folder / ROUNDED_BASE).mkdir()
-        write_rounded_base(request, source, saved, folder / ROUNDED_BASE)
-        arguments = [f"{shown_as}/{ROUNDED_BASE}"]
+        (folder / DEQUANTIZED_BASE).mkdir()
+        write_dequantized_base(request, source, saved, folder / DEQUANTIZED_BASE)
+        arguments = [f"{shown_as}/{DEQUANTIZED_BASE}"]
     else:
         arguments = _base_arguments(source, saved, config.revision, model)
         if saved.has_tokenizer:
@@ -93,13 +93,13 @@ def _base_arguments(
 def _lora_arguments(model: PreTrainedModel, rank: int, path: str) -> list[str]:
     arguments = ["--enable-lora", "--max-lora-rank", str(next(size for size in LORA_RANKS if size >= rank))]
     layers = served_layers(model)
-    adapts_latents = any(name.endswith(".kv_b_proj.weight") for name in layers)
+    adapts_kv_b_proj = any(name.endswith(".kv_b_proj.weight") for name in layers)
     if model.get_output_embeddings() in layers.values():
         arguments.append("--enable-lora-embedding-modules")
-    elif adapts_latents:
+    elif adapts_kv_b_proj:
         # The flag states a default. It came with the fix for `kv_b_proj`, so a vLLM without that does not start.
         arguments.append("--no-enable-lora-embedding-modules")
-    if adapts_latents:
+    if adapts_kv_b_proj:
         logger.warning("vLLM before 0.35 ignores the adapter on kv_b_proj, so the command starts only 0.35 or later.")
     # vLLM reads an item that has a comma as JSON.
     item = json.dumps({"name": "adapter", "path": path}) if "," in path else f"adapter={path}"

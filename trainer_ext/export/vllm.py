@@ -126,15 +126,17 @@ def _padded(layer: LoraLayer, rank: int) -> Lora:
 
 def _with_zeros(stack: nn.Module, adapted: dict[str, Lora]) -> dict[str, Lora]:
     """Return factors for both of a stack's parameters. vLLM needs both, so one that has no adapter gets zeros."""
-    some = next(iter(adapted.values())).a
+    template = next(iter(adapted.values())).a
     complete = {}
     for name in weight_names(stack):
-        sides = stack.get_parameter(name).shape[1:]
-        inputs, outputs = sides if stack.is_transposed else sides[::-1]
+        matrix_shape = stack.get_parameter(name).shape[1:]
+        inputs, outputs = matrix_shape if stack.is_transposed else matrix_shape[::-1]
         if name in adapted:
             complete[name] = adapted[name]
         else:
-            complete[name] = Lora(some.new_zeros(*some.shape[:2], inputs), some.new_zeros(*some.shape[:2], outputs), 1)
+            complete[name] = Lora(
+                template.new_zeros(*template.shape[:2], inputs), template.new_zeros(*template.shape[:2], outputs), 1
+            )
     return complete
 
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..errors import InputError
 from ..log import log_once, printable
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, ShapeMismatch
 from .heads import classifier_head
 from .source import ModelSource
 
@@ -31,17 +31,17 @@ def check_checkpoint(source: ModelSource, checkpoint: Checkpoint, meta_model: Pr
     if source.quantization:
         scales = checkpoint.scale_keys()
         unused = [key for key in unused if key not in scales]
-    _refuse_unaccounted(source, meta_model, missing, unused, checkpoint.misshapen(meta_model, found))
+    _refuse_unaccounted(source, meta_model, missing, unused, checkpoint.shape_mismatches(meta_model, found))
 
 
 def check_loaded(source: ModelSource, model: PreTrainedModel, loading_info: dict[str, Any], checked: bool) -> None:
-    """Refuse a model that transformers has not loaded whole, which it would only log.
+    """Refuse a model that transformers has loaded only in part, which it would only log.
 
     `checked` says that `check_checkpoint` has already accounted for the stored tensors.
     """
     unused = [] if checked else loading_info["unexpected_keys"]
-    misshapen = {name: (name, stored, wanted) for name, stored, wanted in loading_info["mismatched_keys"]}
-    _refuse_unaccounted(source, model, loading_info["missing_keys"], unused, misshapen)
+    mismatches = {name: ShapeMismatch(name, stored, wanted) for name, stored, wanted in loading_info["mismatched_keys"]}
+    _refuse_unaccounted(source, model, loading_info["missing_keys"], unused, mismatches)
 
 
 def _refuse_unaccounted(
@@ -49,36 +49,36 @@ def _refuse_unaccounted(
     model: PreTrainedModel,
     missing: Iterable[str],
     unused: Iterable[str],
-    misshapen: dict[str, tuple[str, Iterable[int], Iterable[int]]],
+    mismatches: dict[str, ShapeMismatch],
 ) -> None:
-    """`misshapen` gives, by weight, a stored tensor's key, its shape and the shape that the model needs."""
+    """Refuse missing weights, unknown tensors and wrong shapes, and log the tensors that are rightly left out."""
     new_head = classifier_head(model) if source.new_head else set()
     may_be_missing = re.compile("|".join([COMPUTED, *(model._keys_to_ignore_on_load_missing or ())]))
     missing = [name for name in missing if name not in new_head and not may_be_missing.search(name)]
-    of_no_use = re.compile("|".join(_patterns_of_no_use(source, model)))
+    ignorable = re.compile("|".join(_ignorable_patterns(source, model)))
     unused = set(unused)
-    unknown = [key for key in unused if not of_no_use.search(key)]
+    unknown = [key for key in unused if not ignorable.search(key)]
 
     problems = []
     if missing:
-        problems.append(f"it has no tensor for {_some(missing)}")
+        problems.append(f"it has no tensor for {_abridged(missing)}")
     if unknown:
-        problems.append(f"the model has no place for {_some(unknown)}")
-    if misshapen and not source.options.get("ignore_mismatched_sizes"):
-        key, stored, wanted = misshapen[min(misshapen)]
+        problems.append(f"the model has no place for {_abridged(unknown)}")
+    if mismatches and not source.options.get("ignore_mismatched_sizes"):
+        key, stored, wanted = mismatches[min(mismatches)]
         problems.append(f"{key} has the shape {list(stored)}, and the model's config asks for {list(wanted)}")
     if problems:
         message = f"{source.name} does not fit {type(model).__name__}: {'; '.join(problems)}."
         if unknown and len(problems) == 1 and not source.quantization:
-            message += " If the model is whole without them, load it with transformers and pass the object."
+            message += " If the model is complete without them, load it with transformers and pass the object."
         raise InputError(printable(message))
     if unused:
-        log_once(printable(f"{type(model).__name__} does not use {_some(unused)}, of {source.name}."), logging.INFO)
+        log_once(printable(f"{type(model).__name__} does not use {_abridged(unused)}, of {source.name}."), logging.INFO)
     if new_head:
-        log_once(f"The classifier's head, {_some(new_head)}, is new: it means nothing until it is trained.")
+        log_once(f"The classifier's head, {_abridged(new_head)}, is new: it means nothing until it is trained.")
 
 
-def _patterns_of_no_use(source: ModelSource, model: PreTrainedModel) -> list[str]:
+def _ignorable_patterns(source: ModelSource, model: PreTrainedModel) -> list[str]:
     """Return patterns for the stored tensors that the model is right to leave out."""
     patterns = [COMPUTED, OTHER_HEADS, *(model._keys_to_ignore_on_load_unexpected or ())]
     patterns += [f"^{re.escape(name)}$" for name, _ in model.named_buffers()]
@@ -96,6 +96,6 @@ def _patterns_of_no_use(source: ModelSource, model: PreTrainedModel) -> list[str
     return patterns
 
 
-def _some(names: Collection[str]) -> str:
+def _abridged(names: Collection[str]) -> str:
     shown = ", ".join(sorted(names)[:MAX_NAMES])
     return shown if len(names) <= MAX_NAMES else f"{shown} and {len(names) - MAX_NAMES} more"

@@ -22,12 +22,12 @@ _FACTOR_A = re.compile(r"(?P<path>.+?)(?P<nesting>(\.base_layer)*)\.(lora_A\.wei
 
 
 class ModelNames:
-    """Finds a model's modules under the names that they have in its checkpoint, or in its text half alone."""
+    """Finds a model's modules under the names that they have in its checkpoint, or in its text model alone."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.weights = dict.fromkeys((f"{name}.weight" for name in self.modules), True)
-        self.renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+        self.renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
         self.prefix = model.base_model_prefix
         decoder = model.get_decoder()
         self.decoder = next((name for name, module in self.modules.items() if module is decoder), "")
@@ -123,16 +123,16 @@ def _targets(
 
 def _target_attribute(module: nn.Module, paths: tuple[str, str], config: LoraConfig, depth: int) -> str | None:
     """Return the parameter that a factor adapts, or None if it adapts the module. `depth` counts its `.base_layer`."""
-    own = [name for name, _ in module.named_parameters(recurse=False)]
+    attributes = [name for name, _ in module.named_parameters(recurse=False)]
     targeted = [
         name
-        for name in own
+        for name in attributes
         if any(_ends_with(f"{path}.{name}", target) for path in paths for target in config.target_parameters or ())
     ]
     if depth < len(targeted):
         return targeted[-1 - depth]
     # A router is a linear layer in the checkpoint, and a module with a bare weight in the model.
-    is_router = "weight" in own and type(module).__name__.endswith(("Router", "Gate", "Gating"))
+    is_router = "weight" in attributes and type(module).__name__.endswith(("Router", "Gate", "Gating"))
     return "weight" if is_router and not isinstance(module, nn.Linear) else None
 
 

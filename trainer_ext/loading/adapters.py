@@ -214,7 +214,9 @@ def _transpose_old_layout(model: PeftModel, saved: SavedAdapter, tensors: dict[s
                 " Set `peft_version` to the one that saved it."
             )
         if swapped == {True}:
-            log_once(f"{saved.name} was saved by an older PEFT, so its expert tensors are turned to today's layout.")
+            log_once(
+                f"{saved.name} was saved by an older PEFT, so its expert tensors are transposed to the current layout."
+            )
             count = layer.num_experts * expert_group_of(layer).size
             a = tensors[f"{name}.lora_A.weight"]
             b = tensors[f"{name}.lora_B.weight"]

@@ -2,12 +2,13 @@
 
 import os
 from pickle import UnpicklingError
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftConfig, PeftModel, TaskType
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..errors import InputError
 from ..layers.expert_group import SINGLE_RANK, ExpertGroup
@@ -24,13 +25,22 @@ from . import hf_quantizer
 from .accounting import check_checkpoint, check_loaded
 from .checkpoint import Checkpoint
 from .heads import CLASSIFIERS, classifier_task
+from .hf_quantizer import TrainerExtConfig
 from .placement import STRATEGIES, plan_device_map, refuse_offload
-from .quantize import kernel_weights, quantize_model, slots_to_round
+from .quantize import kernel_weights, quantize_model, weights_to_quantize
 from .source import ModelSource, read_source
 from .targets import resolve_targets
 
 # bitsandbytes' settings, and the format to use in place of each.
 BITSANDBYTES = {"load_in_4bit": "nvfp4", "load_in_8bit": "fp8"}
+
+
+class LoadedModel(NamedTuple):
+    """A model, the resolved config of an adapter that is still to be added, and that adapter's dense dropout."""
+
+    model: PreTrainedModel | PeftModel
+    peft_config: PeftConfig | None
+    dense_dropout: float
 
 
 def load_base(
@@ -41,13 +51,13 @@ def load_base(
     options: dict[str, Any],
     train_on: torch.device | None = None,
     expert_group: ExpertGroup = SINGLE_RANK,
-    layers_later: bool = False,
+    defer_layers: bool = False,
     saved_config: PeftConfig | None = None,
-) -> tuple[Any, PeftConfig | None, float]:
-    """Return the model in its format, and `resolve_targets`' results. What can be refused is, before any weight loads.
+) -> LoadedModel:
+    """Load a model in its weight format, or convert a loaded one. All arguments are checked before a weight is read.
 
-    `options` are `from_pretrained`'s. `train_on` is a trainer's device. With `layers_later`, a checkpoint's decoder
-    layers are left for `shard` to read. `saved_config` is that of a saved adapter which the caller will attach.
+    `options` are `from_pretrained`'s. `train_on` is a trainer's device. With `defer_layers`, a checkpoint's decoder
+    layers are left for FSDP to read. `saved_config` is that of a saved adapter which the caller will attach.
     """
     if weight_format not in FORMAT_CHOICES:
         raise InputError(f"weight_format must be one of {', '.join(FORMAT_CHOICES)}, not {weight_format!r}.")
@@ -70,11 +80,13 @@ def load_base(
     _check_task(base, task_type, for_trainer=train_on is not None)
 
     format = stored if weight_format == "auto" else weight_format
-    if format != stored and (foreign or (stored != "bf16" and not (source and format == "bf16"))):
+    # Float weights can be quantized, and a quantized checkpoint can be dequantized as it is read.
+    can_convert = not foreign and (stored == "bf16" or (source is not None and format == "bf16"))
+    if format != stored and not can_convert:
         raise InputError(f"The weights are already quantized, so weight_format={format} cannot apply. Use auto.")
     if format not in (stored, "bf16"):
-        slots_to_round(base, format)
-    if layers_later and (foreign or getattr(model, "quantization_method", None) not in (None, hf_quantizer.METHOD)):
+        weights_to_quantize(base, format)  # Refuses experts that the format cannot hold.
+    if defer_layers and (foreign or getattr(model, "quantization_method", None) not in (None, hf_quantizer.METHOD)):
         raise InputError("FSDP does not shard weights that another library has quantized. Use weight_format.")
     if train_on and format != "bf16" and adapter_config is None and not has_adapter:
         raise InputError(f"{format} weights are frozen, so they train only with LoRA. Set `peft_config` or `use_peft`.")
@@ -82,29 +94,32 @@ def load_base(
         if format != "fp8":
             raise InputError(f"fp8_activations needs FP8 weights, and these are {format}.")
         require_fp8_hardware(detect(train_on or default_device()), "fp8_activations", "fp8_activations=false")
-    resolved, dropout = (None, 0.0) if peft_config is None else resolve_targets(peft_config, model, format != "bf16")
-    counts = {}
+    resolved = None
+    dropout = 0.0
+    if peft_config is not None:
+        resolved, dropout = resolve_targets(peft_config, model, quantized=format != "bf16")
+    expert_counts = {}
     if expert_group is not SINGLE_RANK and expert_group is not expert_group_of(model):
         check_divisible(model, expert_group.size)
-        counts = {name: expert_count(module) for name, module in experts_modules(model)}
+        expert_counts = {name: expert_count(module) for name, module in experts_modules(model)}
 
     apply_safe_defaults(format)
     if source:
-        own = {name: expert_group.local_experts(count) for name, count in counts.items()}
+        local_experts = {name: expert_group.local_experts(count) for name, count in expert_counts.items()}
         scheme = None if foreign else source.scheme
-        settings = hf_quantizer.Quantization(format, bool(fp8_activations), scheme, own, layers_later)
+        settings = TrainerExtConfig(format, bool(fp8_activations), scheme, local_experts, defer_layers)
         model = _load_checkpoint(source, model, settings, foreign)
-    if counts:
-        shard_experts(model, expert_group, list(counts.values()), from_checkpoint=source is not None)
+    if expert_counts:
+        shard_experts(model, expert_group, list(expert_counts.values()), from_checkpoint=source is not None)
     if resolved:
         register_sharded_lora(resolved, model)
     if source is None and format != stored:
-        _quantize_object(base, hf_quantizer.Quantization(format, bool(fp8_activations)), train_on)
+        _quantize_object(base, TrainerExtConfig(format, bool(fp8_activations)), train_on)
     elif source is None and fp8_activations is not None:
         for weight in model.parameters():
             if isinstance(weight, QuantizedTensor):
                 weight.fp8_activations = fp8_activations
-    return model, resolved, dropout
+    return LoadedModel(model, resolved, dropout)
 
 
 def _check_no_other_adapter(model: PreTrainedModel | PeftModel, adding: bool) -> None:
@@ -116,7 +131,8 @@ def _check_no_other_adapter(model: PreTrainedModel | PeftModel, adding: bool) ->
             )
         return
     loaded_by_transformers = getattr(model, "_hf_peft_config_loaded", False)
-    if (adding or not loaded_by_transformers) and any(isinstance(each, BaseTunerLayer) for each in model.modules()):
+    has_adapter_layers = any(isinstance(module, BaseTunerLayer) for module in model.modules())
+    if has_adapter_layers and (adding or not loaded_by_transformers):
         raise InputError(
             "The model already holds an adapter: PEFT adds one in place, as an earlier trainer or `load_model` did."
             " To start afresh, take it off with `model = trainer.model.unload()`. To go on training it, pass"
@@ -142,8 +158,9 @@ def _check_task(model: PreTrainedModel, task_type: str | None, for_trainer: bool
         )
 
 
-def _quantization_settings(given: Any) -> dict[str, Any]:
-    return given.to_dict() if hasattr(given, "to_dict") else given or {}
+def _quantization_settings(given: QuantizationConfigMixin | dict[str, Any] | None) -> dict[str, Any]:
+    """Return a `quantization_config`, which may be an object or a dict, as a dict."""
+    return given.to_dict() if isinstance(given, QuantizationConfigMixin) else given or {}
 
 
 def _apply_dequantize(weight_format: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -159,7 +176,7 @@ def _apply_dequantize(weight_format: str, options: dict[str, Any]) -> tuple[str,
     return "bf16", {key: value for key, value in options.items() if key != "quantization_config"}
 
 
-def _foreign_quantization(source: ModelSource, meta_model: PreTrainedModel) -> Any:
+def _foreign_quantization(source: ModelSource, meta_model: PreTrainedModel) -> QuantizationConfigMixin | None:
     """Return the config of a quantization that is left to transformers. Only dense models can have one."""
     for name, format in BITSANDBYTES.items():
         if name in source.options:
@@ -179,23 +196,22 @@ def _foreign_quantization(source: ModelSource, meta_model: PreTrainedModel) -> A
     raise InputError(f"On a Mixture-of-Experts model, {problem}. {advice}")
 
 
-def _format_of_object(model: Any, options: dict[str, Any]) -> str:
+def _format_of_object(model: object, options: dict[str, Any]) -> str:
+    """Return the weight format of a loaded model, and refuse one that cannot be used."""
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise InputError(f"The model must be a name, a folder or a transformers model, not a {type(model).__name__}.")
     if options:
         raise InputError(f"The model is already loaded, so `{next(iter(options))}` cannot apply to it.")
-    theirs = getattr(model, "quantization_method", None)
-    if theirs not in (None, hf_quantizer.METHOD) and any("expert" in name for name, _ in model.named_parameters()):
+    method = getattr(model, "quantization_method", None)
+    if method not in (None, hf_quantizer.METHOD) and any("expert" in name for name, _ in model.named_parameters()):
         raise InputError(
-            f"This model was quantized by transformers ({getattr(theirs, 'value', theirs)}), where LoRA on experts is"
+            f"This model was quantized by transformers ({getattr(method, 'value', method)}), where LoRA on experts is"
             " lost. Pass the checkpoint's name instead, with weight_format=auto, fp8 or nvfp4."
         )
     return format_of(model)
 
 
-def _quantize_object(
-    model: PreTrainedModel, settings: hf_quantizer.Quantization, train_on: torch.device | None
-) -> None:
+def _quantize_object(model: PreTrainedModel, settings: TrainerExtConfig, train_on: torch.device | None) -> None:
     """Quantize a loaded model in place. It goes to the GPU, unless it is already spread over several devices."""
     device_map = getattr(model, "hf_device_map", None) or {}
     refuse_offload(device_map, kernel_weights(model))
@@ -209,7 +225,10 @@ def _quantize_object(
 
 
 def _load_checkpoint(
-    source: ModelSource, meta_model: PreTrainedModel, settings: hf_quantizer.Quantization, foreign: Any
+    source: ModelSource,
+    meta_model: PreTrainedModel,
+    settings: TrainerExtConfig,
+    foreign: QuantizationConfigMixin | None,
 ) -> PreTrainedModel:
     """Load the weights, and refuse unless all are accounted for."""
     checkpoint = source.checkpoint()
@@ -229,7 +248,7 @@ def _load_checkpoint(
     if not foreign and hf_quantizer.is_needed(settings, checkpoint, meta_model):
         if checkpoint is None:
             raise InputError(
-                f"{source.name} has no model.safetensors or index of it, which quantized or divided weights are read"
+                f"{source.name} has no model.safetensors or index of it, which quantized or sharded weights are read"
                 " from. For other files, load the model yourself, and pass the object."
             )
         options |= _quantizer_options(source, meta_model, checkpoint, settings, options["device_map"])
@@ -241,7 +260,8 @@ def _load_checkpoint(
         raise InputError(f"The weights of {source.name} cannot be read: {error}") from error
     except TypeError as error:
         # transformers hands the options that it does not know to the model's constructor.
-        if unknown := next((name for name in source.options if f"argument '{name}'" in str(error)), None):
+        unknown = next((name for name in source.options if f"argument '{name}'" in str(error)), None)
+        if unknown:
             raise InputError(f"`{unknown}` is no option of `from_pretrained`, nor a key of the config.") from error
         raise
     check_loaded(source, model, loading_info, checked)
@@ -252,19 +272,19 @@ def _quantizer_options(
     source: ModelSource,
     meta_model: PreTrainedModel,
     checkpoint: Checkpoint,
-    settings: hf_quantizer.Quantization,
-    device_map: Any,
+    settings: TrainerExtConfig,
+    device_map: str | torch.device | dict[str, Any],
 ) -> dict[str, Any]:
     """Return the `from_pretrained` options that hand the weights to our quantizer."""
     hf_quantizer.register()
     settings.key_mapping = checkpoint.key_mapping
     options: dict[str, Any] = {"quantization_config": settings}
-    if settings.weight_format == "bf16" and settings.stored:
+    if settings.weight_format == "bf16" and settings.scheme:
         log_once(f"weight_format=bf16: all of {source.name} is dequantized, which takes 2 to 4 times the memory.")
     if settings.weight_format != "bf16" and source.config.dtype is None:
         options["dtype"] = source.options.get("dtype") or torch.bfloat16
-    if device_map in STRATEGIES:
-        formats = hf_quantizer.held_formats(settings, checkpoint, meta_model)
+    if isinstance(device_map, str) and device_map in STRATEGIES:
+        formats = hf_quantizer.loaded_formats(settings, checkpoint, meta_model)
         device_map = plan_device_map(meta_model, formats, device_map, source.options.get("max_memory"))
         options["device_map"] = device_map
     if isinstance(device_map, dict):

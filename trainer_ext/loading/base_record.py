@@ -30,8 +30,8 @@ class BaseRecord:
 
     name: the Hub name or folder, as the user gave it. `path` is a folder's absolute path.
     revision: the Hub commit. `subfolder` and `variant` are `from_pretrained`'s.
-    checkpoint_format, weight_format: how the weights were stored, and how they were held. If the first is bf16 and the
-        second is not, they were rounded on load.
+    checkpoint_format, weight_format: how the weights were stored, and how they were loaded. If the first is bf16 and
+        the second is not, they were quantized on load.
     quantization_config: the settings of a dense model that bitsandbytes quantized on load.
     config_changes: the entries of the model's config that differed from the checkpoint's.
     vocab_size, token_ids: the rows of the embedding, and the config's special tokens, where the run changed them.
@@ -61,7 +61,7 @@ class BaseRecord:
     fingerprint: dict[str, int] = field(default_factory=dict)
 
     @property
-    def rounded_on_load(self) -> bool:
+    def quantized_on_load(self) -> bool:
         return self.checkpoint_format == "bf16" and self.weight_format != "bf16"
 
 
@@ -94,7 +94,7 @@ def record_from_run(folder: Path, base_name: str | None) -> BaseRecord | None:
         arguments = run["arguments"]
         if run["model"] != base_name:
             return None
-        # A run names a quantized format for a float checkpoint, or for one that is stored so. Only the first rounds.
+        # A run that asked for `auto` had the checkpoint's own format. Any other is taken to have quantized on load.
         return BaseRecord(
             name=base_name,
             revision=(arguments.get("model_init_kwargs") or {}).get("revision"),

@@ -1,11 +1,12 @@
 """Find each parameter's tensors in a safetensors checkpoint, and read them as they are stored."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,9 +21,9 @@ from ..kernels.quant.quant_ref import E4M3, SCALE_BLOCKS, dequantize
 from ..layers.experts import experts_modules
 from ..layers.parameter_ref import ParameterRef
 from ..layers.quantized_tensor import select_experts, stack_weights
-from .schemes import CHANNEL, Scheme
+from .schemes import PER_CHANNEL, Scheme
 
-ALL = slice(None)
+ALL_EXPERTS = slice(None)
 QUANTIZED_TYPES = {"F8_E4M3", "U8", "I8"}
 FLOAT_TYPES = {"BF16", "F16", "F32", "F64"}
 PACKED_4BIT_SUFFIX = re.compile(r"(?<=\.weight)_packed$|(?<=_proj)_blocks$")
@@ -45,8 +46,8 @@ LFS_POINTER = b"version https://git-lfs"
 class StoredTensor:
     """A stored tensor, and where it lies in its parameter. `expert` is None if it is all of the parameter.
 
-    `transposed` says that its last two sides are stored the other way round. `native` is False where transformers
-    would not find the tensor.
+    `part` is 0 for gate and 1 for up, where they are stored apart. `transposed` says that its last two dimensions are
+    stored swapped. `native` is False where transformers would not find the tensor.
     """
 
     expert: int | None
@@ -54,6 +55,23 @@ class StoredTensor:
     key: str
     transposed: bool = False
     native: bool = True
+
+
+# The stored tensors of each name in a model's state, or None where transformers does more than stack or transpose them.
+StoredByName = dict[str, list[StoredTensor] | None]
+
+
+class Layout(NamedTuple):
+    """How a checkpoint maps onto a model. `unused` are the keys that belong to nothing in the model's state."""
+
+    by_name: StoredByName
+    unused: list[str]
+
+
+class ShapeMismatch(NamedTuple):
+    key: str
+    stored: Sequence[int]
+    expected: Sequence[int]
 
 
 class Checkpoint:
@@ -75,99 +93,111 @@ class Checkpoint:
     def tensor(self, key: str) -> Tensor:
         return self.files[key].get_tensor(key)
 
-    def sources(self, model: PreTrainedModel) -> dict[str, list[StoredTensor] | None]:
-        """Return what `locate` finds for the model's parameters."""
+    def locate_parameters(self, model: PreTrainedModel) -> StoredByName:
+        """Return the stored tensors of the model's parameters, without its buffers."""
         parameters = dict(model.named_parameters())
-        return {name: sources for name, sources in self.locate(model)[0].items() if name in parameters}
+        return {name: tensors for name, tensors in self.locate(model).by_name.items() if name in parameters}
 
-    def locate(self, model: PreTrainedModel) -> tuple[dict[str, list[StoredTensor] | None], list[str]]:
-        """Return the stored tensors of each name in the model's state, and the keys that belong to none.
+    def locate(self, model: PreTrainedModel) -> Layout:
+        """Match each key with a name in the model's state.
 
-        It follows transformers' own renaming, and also finds experts that are stored one by one in any family. A name
-        has None where transformers does more than join or transpose experts.
+        It follows transformers' own renaming, and also finds experts that are stored one by one in any family.
         """
         transforms = get_model_conversion_mapping(model, self.key_mapping)
-        renamings = [each for each in transforms if isinstance(each, core.WeightRenaming)]
-        converters = [each for each in transforms if isinstance(each, core.WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        renamings = [transform for transform in transforms if isinstance(transform, core.WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, core.WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         state = model.state_dict()
-        stacks = dict(experts_modules(model))
+        experts_by_path = dict(experts_modules(model))
 
         def rename(key: str, converters: list[core.WeightConverter]) -> tuple[str, str | None]:
             name, pattern = core.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-            return (key, None) if name not in state and key in state else (name, pattern)
+            if name not in state and key in state:
+                return key, None
+            return name, pattern
 
-        def one_expert(key: str) -> tuple[str, StoredTensor] | None:
-            parts = ONE_EXPERT.fullmatch(PACKED_4BIT_SUFFIX.sub("", key))
-            if parts is None or parts["projection"] not in PROJECTIONS:
+        def locate_expert(key: str) -> tuple[str, StoredTensor] | None:
+            """Find the stacked parameter of one expert's projection, where transformers has no rule for it."""
+            match = ONE_EXPERT.fullmatch(PACKED_4BIT_SUFFIX.sub("", key))
+            if match is None or match["projection"] not in PROJECTIONS:
                 return None
-            path = rename(f"{parts['experts']}.down_proj", [])[0].removesuffix(".down_proj")
-            projection = PROJECTIONS[parts["projection"]]
-            stack = stacks.get(path)
+            down_proj, _ = rename(f"{match['experts']}.down_proj", [])
+            path = down_proj.removesuffix(".down_proj")
+            if path not in experts_by_path:
+                return None
+            experts = experts_by_path[path]
+            projection = PROJECTIONS[match["projection"]]
             part = 0
-            if stack is not None and stack.has_gate and stack.is_concatenated and projection != "down_proj":
+            if experts.has_gate and experts.is_concatenated and projection != "down_proj":
                 part = ["gate_proj", "up_proj"].index(projection)
                 projection = "gate_up_proj"
-            if stack is None or f"{path}.{projection}" not in state:
+            if f"{path}.{projection}" not in state:
                 return None
-            return f"{path}.{projection}", StoredTensor(int(parts["index"]), part, key, native=False)
+            return f"{path}.{projection}", StoredTensor(int(match["index"]), part, key, native=False)
 
         found = defaultdict(list)
         rearranged = set()
         unused = []
         for key in self.files:
             name, pattern = rename(PACKED_4BIT_SUFFIX.sub("", key), converters)
-            steps = [] if pattern is None else [type(step) for step in by_pattern[pattern].operations]
             if name not in state:
-                if place := one_expert(key):
-                    found[place[0]].append(place[1])
-                else:
+                located = locate_expert(key)
+                if located is None:
                     unused.append(key)
-            elif pattern is None:
+                else:
+                    name, stored = located
+                    found[name].append(stored)
+                continue
+            if pattern is None:
                 found[name].append(StoredTensor(None, 0, key))
-            elif set(steps) - {core.Concatenate} == {core.MergeModulelist}:
+                continue
+            converter = by_pattern[pattern]
+            operations = [type(operation) for operation in converter.operations]
+            is_stacked = name.rpartition(".")[0] in experts_by_path and state[name].ndim == 3
+            if set(operations) - {core.Concatenate} == {core.MergeModulelist}:
                 expert = int(re.findall(r"\.(\d+)\.", key)[-1])
-                found[name].append(StoredTensor(expert, by_pattern[pattern].source_patterns.index(pattern), key))
-            elif steps == [core.Transpose] and name.rpartition(".")[0] in stacks and state[name].ndim == 3:
-                optional = by_pattern[pattern].operations[0].check_dims
-                found[name].append(StoredTensor(None, 0, key, not optional or self.shape(key) != state[name].shape))
+                found[name].append(StoredTensor(expert, converter.source_patterns.index(pattern), key))
+            elif operations == [core.Transpose] and is_stacked:
+                # With `check_dims`, transformers transposes only a tensor that does not fit as it is.
+                transposed = not converter.operations[0].check_dims or self.shape(key) != state[name].shape
+                found[name].append(StoredTensor(None, 0, key, transposed))
             elif self.dtype(key) in QUANTIZED_TYPES:
                 raise InputError(
                     f"{key} is quantized in a layout that transformers rearranges, which is not supported."
                 )
             else:
-                rearranged.update(_targets(name, by_pattern[pattern], state))
-        ordered = {name: sorted(each, key=_place) for name, each in found.items()}
-        return {**ordered, **dict.fromkeys(rearranged)}, unused
+                rearranged.update(_targets(name, converter, state))
+        ordered = {name: sorted(tensors, key=_position) for name, tensors in found.items()}
+        return Layout({**ordered, **dict.fromkeys(rearranged)}, unused)
 
-    def misshapen(
-        self, model: PreTrainedModel, found: dict[str, list[StoredTensor] | None]
-    ) -> dict[str, tuple[str, Iterable[int], Iterable[int]]]:
-        """Return, by name, a float tensor's key, its shape and another that the model needs.
+    def shape_mismatches(self, model: PreTrainedModel, by_name: StoredByName) -> dict[str, ShapeMismatch]:
+        """Return the weights whose float tensors have another shape than the model needs.
 
-        `found` comes from `locate`. A missing expert is refused. Quantized tensors are checked as they are read.
+        A missing expert is refused. Quantized tensors are checked as they are read.
         """
         state = model.state_dict()
-        stacks = dict(experts_modules(model))
-        wrong: dict[str, tuple[str, Iterable[int], Iterable[int]]] = {}
-        for name, sources in found.items():
-            if not sources:
+        experts_by_path = dict(experts_modules(model))
+        mismatches = {}
+        for name, tensors in by_name.items():
+            if not tensors:
                 continue
-            wanted = tuple(state[name].shape)
-            if sources[0].transposed:
-                wanted = (wanted[0], wanted[2], wanted[1])
-            if sources[-1].expert is not None:
-                if name.rpartition(".")[0] not in stacks:
+            expected = tuple(state[name].shape)
+            if tensors[0].transposed:
+                num_experts, rows, columns = expected
+                expected = (num_experts, columns, rows)
+            if tensors[-1].expert is not None:
+                if name.rpartition(".")[0] not in experts_by_path:
                     continue
-                slot = ParameterRef.of(model, name)
-                _by_expert(name, slot, sources, ALL)
-                wanted = (slot.stack_shape[1] // slot.parts, slot.stack_shape[2])
-            elif len(sources) > 1:
-                raise InputError(f"{name} is stored twice, as {sources[0].key} and {sources[1].key}.")
-            for source in sources:
-                if self.dtype(source.key) in FLOAT_TYPES and self.shape(source.key) != wanted:
-                    wrong[name] = (source.key, self.shape(source.key), wanted)
-        return wrong
+                ref = ParameterRef.of(model, name)
+                _require_every_expert(name, ref, tensors)
+                _, rows, columns = ref.stack_shape
+                expected = (rows // ref.parts, columns)
+            elif len(tensors) > 1:
+                raise InputError(f"{name} is stored twice, as {tensors[0].key} and {tensors[1].key}.")
+            for stored in tensors:
+                if self.dtype(stored.key) in FLOAT_TYPES and self.shape(stored.key) != expected:
+                    mismatches[name] = ShapeMismatch(stored.key, self.shape(stored.key), expected)
+        return mismatches
 
     def scale_keys(self) -> set[str]:
         """Return the keys that only serve quantized tensors, and go when those are dequantized."""
@@ -195,122 +225,164 @@ class Checkpoint:
         if len(shape) not in (2, 3):
             raise InputError(f"{key} is quantized, and its shape {list(shape)} is not that of a matrix.")
         columns = shape[-1] if self.stored_format(key) == "fp8" else 2 * shape[-1]
-        weight = self._matrices(key, shape[:-2], shape[-2], columns, scheme)
+        weight = self._read_with_scales(key, shape[:-2], shape[-2], columns, scheme)
         return torch.stack([dequantize(weight, index) for index in range(len(weight.data))]).view(*shape[:-1], columns)
 
-    def is_quantized(self, sources: list[StoredTensor]) -> bool:
-        kinds = {self.dtype(source.key) in QUANTIZED_TYPES: source.key for source in sources}
-        if len(kinds) > 1:
+    def is_quantized(self, tensors: list[StoredTensor]) -> bool:
+        """Return whether a parameter's tensors are quantized. A mixture, or an unknown dtype, is refused."""
+        quantized = [stored.key for stored in tensors if self.dtype(stored.key) in QUANTIZED_TYPES]
+        others = [stored.key for stored in tensors if self.dtype(stored.key) not in QUANTIZED_TYPES]
+        if quantized and others:
             raise InputError(
-                f"{kinds[True]} is quantized and {kinds[False]} is not. A layer's experts need one format."
+                f"{quantized[-1]} is quantized and {others[-1]} is not. A layer's experts need one format."
             )
-        for key in (source.key for source in sources if False in kinds):
+        for key in others:
             if self.dtype(key) not in FLOAT_TYPES:
                 raise InputError(f"{key} is stored as {self.dtype(key)}, which does not fit the checkpoint's scheme.")
-        return True in kinds
+        return bool(quantized)
 
-    def floats(self, name: str, slot: ParameterRef, sources: list[StoredTensor], own: slice = ALL) -> Tensor:
-        """[E, out, in] for the experts in `own`, on the host. The file is mapped, so the others are not read."""
-        if sources[0].expert is None:
-            values = self.tensor(sources[0].key)
-            values = values.mT if sources[0].transposed else values
-            _require_shape(sources[0].key, values, slot.shape)
-            return (values[None] if values.ndim == 2 else values.mT if slot.transposed else values)[own]
-        _, rows, columns = slot.stack_shape
-        pieces = [self._shaped(s.key, (rows // slot.parts, columns)) for s in _by_expert(name, slot, sources, own)]
-        return torch.stack(pieces).view(-1, rows, columns)
+    def read_floats(self, name: str, ref: ParameterRef, tensors: list[StoredTensor], experts: slice) -> Tensor:
+        """Read a float parameter's `experts` to the host, as [E, out, in]. The file is mapped, so no other is read."""
+        first = tensors[0]
+        if first.expert is None:
+            values = self.tensor(first.key)
+            if first.transposed:
+                values = values.mT
+            _require_shape(first.key, values, ref.shape)
+            return as_stack(values, ref)[experts]
+        _, rows, columns = ref.stack_shape
+        selected = _tensors_of_experts(name, ref, tensors, experts)
+        matrices = [self._read_shaped(stored.key, (rows // ref.parts, columns)) for stored in selected]
+        return torch.stack(matrices).view(-1, rows, columns)
 
-    def codes(
+    def read_quantized(
         self,
         name: str,
-        slot: ParameterRef,
-        sources: list[StoredTensor],
+        ref: ParameterRef,
+        tensors: list[StoredTensor],
         scheme: Scheme,
         device: torch.device,
-        own: slice = ALL,
+        experts: slice,
     ) -> Weight:
-        count, rows = len(range(slot.stack_shape[0])[own]), slot.stack_shape[1]
-        if sources[0].expert is None:
-            whole = self.piece(slot, sources[0], scheme)
-            return _in_parts(sources[0].key, stack_weights([select_experts(whole, own)], count, device), slot.parts)
-        pieces = [self.piece(slot, source, scheme) for source in _by_expert(name, slot, sources, own)]
-        if len({(piece.format, piece.block) for piece in pieces}) > 1:
+        """Read a quantized parameter's `experts` to `device`, with the data and the scales as they are stored."""
+        num_experts, rows, _ = ref.stack_shape
+        count = len(range(num_experts)[experts])
+        first = tensors[0]
+        if first.expert is None:
+            weight = select_experts(self.read_quantized_tensor(ref, first, scheme), experts)
+            return _with_scales_per_part(first.key, stack_weights([weight], count, device), ref.parts)
+        selected = _tensors_of_experts(name, ref, tensors, experts)
+        weights = [self.read_quantized_tensor(ref, stored, scheme) for stored in selected]
+        if len({(weight.format, weight.block) for weight in weights}) > 1:
             raise InputError(f"The experts of {name} are stored in different formats.")
-        stack = stack_weights(pieces, len(pieces), device)
+        # An expert's gate and up are neighbors in the stack, so a view joins them.
+        stack = stack_weights(weights, len(weights), device)
         assert stack.scale is not None
         return replace(
-            stack, data=stack.data.view(count, rows, -1), scale=stack.scale.view(count, -1, stack.scale.shape[2]),
-            global_scale=None if stack.global_scale is None else stack.global_scale.view(count, -1), parts=slot.parts,
-        )  # fmt: skip
+            stack,
+            data=stack.data.view(count, rows, -1),
+            scale=stack.scale.view(count, -1, stack.scale.shape[2]),
+            global_scale=None if stack.global_scale is None else stack.global_scale.view(count, -1),
+            parts=ref.parts,
+        )
 
-    def piece(self, slot: ParameterRef, source: StoredTensor, scheme: Scheme) -> Weight:
-        """One quantized tensor: a whole parameter, or one expert's part of it."""
-        count, rows, columns = slot.stack_shape
-        if source.expert is not None:
-            return self._matrices(source.key, (), rows // slot.parts, columns, scheme)
-        # A scale for each channel would not show which side it runs along.
-        blockwise = self.stored_format(source.key) == "fp8" and CHANNEL not in scheme.fp8_blocks
-        if source.transposed and not slot.transposed and blockwise:
-            weight = self._matrices(source.key, (count,), columns, rows, scheme)
-            return replace(weight.map(lambda tensor: tensor.mT), block=(weight.block[1], weight.block[0]))
-        if (slot.transposed or source.transposed) and not source.key.endswith("_blocks"):
-            raise InputError(f"{source.key} is quantized with its inputs first, which is not supported.")
-        return self._matrices(source.key, (count,) if len(slot.shape) == 3 else (), rows, columns, scheme)
+    def read_quantized_tensor(self, ref: ParameterRef, stored: StoredTensor, scheme: Scheme) -> Weight:
+        """Read one quantized tensor: all of a parameter, or one projection of one expert."""
+        num_experts, rows, columns = ref.stack_shape
+        if stored.expert is not None:
+            return self._read_with_scales(stored.key, (), rows // ref.parts, columns, scheme)
+        # A per-channel scale would not show which dimension it runs along.
+        blockwise = self.stored_format(stored.key) == "fp8" and PER_CHANNEL not in scheme.fp8_blocks
+        if stored.transposed and not ref.transposed and blockwise:
+            weight = self._read_with_scales(stored.key, (num_experts,), columns, rows, scheme)
+            block_rows, block_columns = weight.block
+            return replace(weight.map(lambda tensor: tensor.mT), block=(block_columns, block_rows))
+        if (ref.transposed or stored.transposed) and not stored.key.endswith("_blocks"):
+            raise InputError(f"{stored.key} is quantized with its inputs first, which is not supported.")
+        batch_shape = (num_experts,) if len(ref.shape) == 3 else ()
+        return self._read_with_scales(stored.key, batch_shape, rows, columns, scheme)
 
     def _scale_key(self, key: str) -> str:
         """Return the key of a quantized tensor's scale, or the usual ones if it has none."""
         stem = PACKED_4BIT_SUFFIX.sub("", key)
         usual = [f"{stem}_scales"] if key.endswith("_blocks") else [f"{stem}_scale_inv", f"{stem}_scale"]
-        beside = f"{stem.removesuffix('.weight')}.scale"
-        return next((name for name in (*usual, beside) if name in self.files), " or ".join(usual))
+        sibling = f"{stem.removesuffix('.weight')}.scale"
+        return next((name for name in (*usual, sibling) if name in self.files), " or ".join(usual))
 
-    def _matrices(self, key: str, lead: tuple[int, ...], rows: int, columns: int, scheme: Scheme) -> Weight:
-        """One stored tensor of [*lead, rows, columns] codes, with its scales."""
-        scale_key, overall = self._scale_key(key), None
+    def _read_with_scales(
+        self, key: str, batch_shape: tuple[int, ...], rows: int, columns: int, scheme: Scheme
+    ) -> Weight:
+        """Read a quantized tensor whose logical shape is [*batch_shape, rows, columns], with its scales."""
+        scale_key = self._scale_key(key)
         if scale_key not in self.files:
             raise InputError(f"The checkpoint has no {scale_key}, the scale of {key}.")
         format = self.stored_format(key)
+        global_scale = None
         if format == "fp8":
-            data = self._shaped(key, (*lead, rows, columns))
-            scale = self.tensor(scale_key)
-            # A scale of one byte is an exponent, whichever type the file gives it.
-            scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
-            blocks = [(high or rows, wide or columns) for high, wide in scheme.fp8_blocks]
-            grids = {(*lead, -(-rows // high), -(-columns // wide)): (high, wide) for high, wide in blocks}
-            grid = next((grid for grid in grids if _sides(grid) == _sides(scale.shape)), None)
-            if grid is None:
-                wanted = " or ".join(str(list(grid)) for grid in grids) or "no FP8 weights"
-                raise InputError(f"{scale_key} has the shape {list(scale.shape)}, and the scheme asks for {wanted}.")
-            scale, block = _finite(scale_key, scale).view(grid), grids[grid]
+            data = self._read_shaped(key, (*batch_shape, rows, columns))
+            scale, block = self._read_fp8_scale(scale_key, batch_shape, rows, columns, scheme)
         else:
             block = SCALE_BLOCKS[format]
-            if self.dtype(scale_key) not in ("F8_E4M3", "F8_E8M0", "U8"):
-                raise InputError(
-                    f"{scale_key} is stored as {self.dtype(scale_key)}, and 4-bit codes need 8-bit scales."
-                )
             groups = columns // block[1]
-            data = self._shaped(key, (*lead, rows, *((groups, 16) if key.endswith("_blocks") else (columns // 2,))))
-            scale = self._shaped(scale_key, (*lead, rows, groups)).view(torch.uint8)
-            largest = (scale & 127 if format == "nvfp4" else scale).max()
-            _finite(scale_key, largest.view(E4M3 if format == "nvfp4" else torch.float8_e8m0fnu).float())
-            overall = self._global_scale(PACKED_4BIT_SUFFIX.sub("", key), lead) if format == "nvfp4" else None
-        count = lead[0] if lead else 1
-        return Weight(
-            data.view(torch.uint8).view(count, rows, -1), format, scale.view(count, *scale.shape[-2:]), overall, block
-        )
+            # A byte holds two values. A `_blocks` tensor has a dimension for the 16 bytes of each scale group.
+            row_shape = (groups, 16) if key.endswith("_blocks") else (columns // 2,)
+            scale = self._read_fp4_scale(scale_key, (*batch_shape, rows, groups), format)
+            data = self._read_shaped(key, (*batch_shape, rows, *row_shape))
+            if format == "nvfp4":
+                global_scale = self._read_global_scale(PACKED_4BIT_SUFFIX.sub("", key), batch_shape)
+        count = batch_shape[0] if batch_shape else 1
+        data = data.view(torch.uint8).view(count, rows, -1)
+        return Weight(data, format, scale.view(count, *scale.shape[-2:]), global_scale, block)
 
-    def _global_scale(self, stem: str, lead: tuple[int, ...]) -> Tensor:
-        """ModelOpt stores the factor, and compressed-tensors its reciprocal."""
+    def _read_fp8_scale(
+        self, key: str, batch_shape: tuple[int, ...], rows: int, columns: int, scheme: Scheme
+    ) -> tuple[Tensor, tuple[int, int]]:
+        """Return an FP8 weight's scales in fp32, and the block size of the scheme that their shape fits."""
+        scale = self.tensor(key)
+        if scale.dtype == torch.uint8:
+            # A scale of one byte is an exponent, whichever dtype the file gives it.
+            scale = scale.view(torch.float8_e8m0fnu)
+        blocks_by_shape = {}
+        for block in scheme.fp8_blocks:
+            block_rows = block.rows or rows
+            block_columns = block.columns or columns
+            shape = (*batch_shape, math.ceil(rows / block_rows), math.ceil(columns / block_columns))
+            blocks_by_shape[shape] = (block_rows, block_columns)
+        for shape, block_size in blocks_by_shape.items():
+            if _squeezed(shape) == _squeezed(scale.shape):
+                return _require_finite(key, scale.float()).view(shape), block_size
+        expected = " or ".join(str(list(shape)) for shape in blocks_by_shape) or "no FP8 weights"
+        raise InputError(f"{key} has the shape {list(scale.shape)}, and the scheme asks for {expected}.")
+
+    def _read_fp4_scale(self, key: str, shape: tuple[int, ...], format: str) -> Tensor:
+        """Return a 4-bit weight's group scales, as bytes."""
+        if self.dtype(key) not in ("F8_E4M3", "F8_E8M0", "U8"):
+            raise InputError(f"{key} is stored as {self.dtype(key)}, and 4-bit weights need 8-bit scales.")
+        scale = self._read_shaped(key, shape).view(torch.uint8)
+        # In both types NaN is the largest byte, once E4M3's sign bit is cleared.
+        largest = (scale & 0x7F).max().view(E4M3) if format == "nvfp4" else scale.max().view(torch.float8_e8m0fnu)
+        _require_finite(key, largest.float())
+        return scale
+
+    def _read_global_scale(self, stem: str, batch_shape: tuple[int, ...]) -> Tensor:
+        """Return NVFP4's per-tensor scale. ModelOpt stores the factor, and compressed-tensors its reciprocal."""
         for key, power in ((f"{stem}_scale_2", 1), (f"{stem}_global_scale", -1)):
             if key in self.files:
-                scale = _finite(key, self.tensor(key).float())
-                if _sides(scale.shape) != _sides(lead):
+                scale = _require_finite(key, self.tensor(key).float())
+                if _squeezed(scale.shape) != _squeezed(batch_shape):
                     raise InputError(f"{key} has the shape {list(scale.shape)}, and should be one value per matrix.")
-                return _finite(key, scale**power).view(-1, 1)
+                return _require_finite(key, scale**power).view(-1, 1)
         raise InputError(f"The checkpoint has no {stem}_scale_2 or {stem}_global_scale, the global scale of {stem}.")
 
-    def _shaped(self, key: str, shape: tuple[int, ...]) -> Tensor:
+    def _read_shaped(self, key: str, shape: tuple[int, ...]) -> Tensor:
         return _require_shape(key, self.tensor(key), shape)
+
+
+def as_stack(values: Tensor, ref: ParameterRef) -> Tensor:
+    """Return a view of one matrix, or of the stacked parameter `ref`, as [E, out, in]."""
+    if values.ndim == 2:
+        return values[None]
+    return values.mT if ref.transposed else values
 
 
 def _open(path: Path) -> Any:
@@ -326,8 +398,10 @@ def _open(path: Path) -> Any:
         raise InputError(f"{path} is cut short or damaged ({error}). Download it again.") from error
 
 
-def _place(source: StoredTensor) -> tuple[int, int]:
-    return -1 if source.expert is None else source.expert, source.part
+def _position(stored: StoredTensor) -> tuple[int, int]:
+    """Return the expert and the part of a tensor. One that holds every expert comes first."""
+    expert = -1 if stored.expert is None else stored.expert
+    return expert, stored.part
 
 
 def _targets(first: str, converter: core.WeightConverter, state: dict[str, Tensor]) -> list[str]:
@@ -342,33 +416,43 @@ def _require_shape(key: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor
 
 
-def _sides(shape: tuple[int, ...]) -> list[int]:
-    return [side for side in shape if side != 1]
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
-def _finite(key: str, scale: Tensor) -> Tensor:
+def _require_finite(key: str, scale: Tensor) -> Tensor:
     if not scale.isfinite().all():
         raise InputError(f"{key} holds a scale that is not finite.")
     return scale
 
 
-def _by_expert(name: str, slot: ParameterRef, sources: list[StoredTensor], own: slice) -> list[StoredTensor]:
-    """The sources of the experts in `own`, once every expert is known to have its own."""
-    wanted = [(expert, part) for expert in range(slot.shape[0]) for part in range(slot.parts)]
-    found = [(source.expert, source.part) for source in sources]
-    if found != wanted:
-        expert = min(set(map(_place, sources)) ^ set(wanted), default=found[0])[0]
+def _require_every_expert(name: str, ref: ParameterRef, tensors: list[StoredTensor]) -> None:
+    """Refuse unless `tensors` are each part of each expert, once."""
+    expected = [(expert, part) for expert in range(ref.shape[0]) for part in range(ref.parts)]
+    found = [_position(stored) for stored in tensors]
+    if found != expected:
+        expert, _ = min(set(found) ^ set(expected), default=found[0])
         raise InputError(f"The checkpoint's tensors for expert {expert} of {name} do not match the model's config.")
-    return [source for source in sources if source.expert in range(slot.shape[0])[own]]
 
 
-def _in_parts(key: str, weight: Weight, parts: int) -> Weight:
-    """Gate and up stored as one matrix, as a weight with separate scales for each."""
+def _tensors_of_experts(
+    name: str, ref: ParameterRef, tensors: list[StoredTensor], experts: slice
+) -> list[StoredTensor]:
+    """Return the tensors of some experts. All are checked, so that every rank refuses the same checkpoints."""
+    _require_every_expert(name, ref, tensors)
+    selected = range(ref.shape[0])[experts]
+    return [stored for stored in tensors if stored.expert in selected]
+
+
+def _with_scales_per_part(key: str, weight: Weight, parts: int) -> Weight:
+    """Give gate and up, which were stored as one matrix, scales of their own."""
     assert weight.scale is not None
-    rows, scale = weight.shape[1] // parts, weight.scale
-    if weight.block[0] >= weight.shape[1]:
+    _, rows, _ = weight.shape
+    block_rows, _ = weight.block
+    scale = weight.scale
+    if block_rows >= rows:
         scale = scale.repeat(1, parts, 1)
-    elif parts > 1 and rows % weight.block[0]:
+    elif parts > 1 and (rows // parts) % block_rows:
         raise InputError(f"{key} has blocks that span both gate and up, which is not supported.")
-    overall = None if weight.global_scale is None else weight.global_scale.repeat(1, parts)
-    return replace(weight, scale=scale, global_scale=overall, parts=parts)
+    global_scale = None if weight.global_scale is None else weight.global_scale.repeat(1, parts)
+    return replace(weight, scale=scale, global_scale=global_scale, parts=parts)

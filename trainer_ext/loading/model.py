@@ -13,10 +13,10 @@ from ..errors import InputError
 from ..layers.expert_group import SINGLE_RANK, ExpertGroup
 from ..models.patch import patch_model
 from .adapters import attach_adapter
-from .base import load_base
+from .base import LoadedModel, load_base
 from .base_record import checksum, comparable_weights, fingerprint
 from .hf_quantizer import METHOD
-from .origin import Origin, describe_origin, origin_of, restore_tokens, set_origin, unwrap_adapter, with_held_format
+from .origin import Origin, describe_origin, origin_of, restore_tokens, set_origin, unwrap_adapter, with_loaded_format
 from .precision import upcast_trained_weights
 from .request import LoadRequest, pin_revision, resolve_request
 from .saving import record_base_on_save
@@ -36,7 +36,7 @@ def load_model(
 
     `name_or_model` is a Hub name or a folder, of a model or of an adapter, or a model, which is changed in place.
     `peft_config` adds a new adapter; `adapter` loads a saved one, trainable. `weight_format` is auto (the checkpoint's
-    own), bf16, fp8, nvfp4 or mxfp4. `fp8_activations` rounds the inputs of FP8 weights to FP8 too. With a saved
+    own), bf16, fp8, nvfp4 or mxfp4. `fp8_activations` quantizes the inputs of FP8 weights too (W8A8). With a saved
     adapter, whatever is not given here is as it was in training.
     """
     request = resolve_request(name_or_model, adapter, weight_format, fp8_activations, from_pretrained_kwargs)
@@ -71,16 +71,16 @@ def load_with_saved_adapter(
     peft_config: PeftConfig | None,
     train_on: torch.device | None = None,
     expert_group: ExpertGroup = SINGLE_RANK,
-    layers_later: bool = False,
-) -> tuple[PreTrainedModel | PeftModel, PeftConfig | None, float]:
-    """Load the base, note its origin, and attach the request's adapter. The results are those of `load_base`."""
+    defer_layers: bool = False,
+) -> LoadedModel:
+    """Load the base, note its origin, and attach the request's adapter."""
     saved = request.adapter
     if peft_config is not None and saved is not None:
         raise InputError(
             f"{saved.name} is a saved adapter, and `peft_config` would start a new one. Leave one of them out. To start"
             " a new adapter on top of it, merge it first with `trainer-ext export --to merged`."
         )
-    # A model's weights are read before they are rounded in place.
+    # A model's weights are read before they are quantized in place.
     origin = _origin_of_object(request.base) if isinstance(request.base, PreTrainedModel | PeftModel) else None
     model, new_config, dropout = load_base(
         request.base,
@@ -90,11 +90,11 @@ def load_with_saved_adapter(
         request.options,
         train_on,
         expert_group,
-        layers_later,
+        defer_layers,
         saved.config if saved else None,
     )
     origin = origin or _origin_of_checkpoint(model, request)
-    record = with_held_format(origin.record, model, bool(request.fp8_activations))
+    record = with_loaded_format(origin.record, model, bool(request.fp8_activations))
     if new_config:
         record = replace(record, lora_dropout=dropout)
     if saved:
@@ -102,7 +102,7 @@ def load_with_saved_adapter(
         origin = replace(origin, tokenizer=str(saved.folder.absolute()) if saved.has_tokenizer else None)
     set_origin(model, replace(origin, record=record))
     if saved is None:
-        return model, new_config, dropout
+        return LoadedModel(model, new_config, dropout)
 
     if saved.record:
         weights = comparable_weights(model)
@@ -110,7 +110,7 @@ def load_with_saved_adapter(
     model = attach_adapter(model, saved)
     if saved.record:
         restore_tokens(model.get_base_model(), saved.record)
-    return model, None, 0.0
+    return LoadedModel(model, None, 0.0)
 
 
 def _origin_of_object(model: PreTrainedModel | PeftModel) -> Origin:

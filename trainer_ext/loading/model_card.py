@@ -40,11 +40,11 @@ def _section(record: BaseRecord, base: str) -> str:
     lines = [HEADING, "", f"- Trained on: {base}"]
     if record.revision:
         lines.append(f"- Revision: {_code(record.revision)}")
-    if record.rounded_on_load:
+    if record.quantized_on_load:
         lines.append(
-            f"- Weight format: {record.weight_format}, rounded on load from the checkpoint's {record.dtype}."
-            " `trainer_ext.load_model` rounds it in the same way, and `trainer-ext export` writes the model as it was"
-            " trained. Other loaders take the unrounded base."
+            f"- Weight format: {record.weight_format}, quantized on load from the checkpoint's {record.dtype}."
+            " `trainer_ext.load_model` quantizes it in the same way, and `trainer-ext export` writes the model as it"
+            " was trained. Other loaders take the unquantized base."
         )
     else:
         lines.append(f"- Weight format: {record.dtype if record.weight_format == 'bf16' else record.weight_format}")

@@ -50,7 +50,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
-    """Read a model's config, and refuse counts of layers or experts that would take for ever to build."""
+    """Read a model's config, and refuse counts of layers or experts that would take forever to build."""
     settings = read_json(path)
     _check_counts(path, settings, depth=1)
     return settings

@@ -92,7 +92,7 @@ def _checkpoint_config(model: PreTrainedModel, options: dict[str, Any]) -> PreTr
     return type(model.config).from_dict(model.config.to_dict())
 
 
-def with_held_format(record: BaseRecord, model: PreTrainedModel, fp8_activations: bool) -> BaseRecord:
+def with_loaded_format(record: BaseRecord, model: PreTrainedModel, fp8_activations: bool) -> BaseRecord:
     """Return `record` with the format in which `model` holds its weights, or will once FSDP has read them."""
     return replace(
         record,
@@ -109,7 +109,7 @@ def current_record(model: PreTrainedModel | PeftModel) -> BaseRecord:
     stored_text = origin.checkpoint_config.get_text_config()
     text = base.config.get_text_config()
     if type(base.config) is type(stored_text) and stored_text is not origin.checkpoint_config:
-        # The model is the text half of a multimodal checkpoint.
+        # The model is the text model of a multimodal checkpoint.
         text_changes = _config_changes(stored_text, text)
         changes = {"text_config": text_changes} if text_changes else {}
     else:

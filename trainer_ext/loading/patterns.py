@@ -22,7 +22,7 @@ class Patterns:
 
     def __init__(self, patterns: dict[str, float] | None, default: float) -> None:
         self.values = [*(patterns or {}).values(), default]
-        self.whole_names: dict[str, int] = {}
+        self.full_names: dict[str, int] = {}
         self.endings: dict[str, int] = {}
         self.expressions: list[tuple[int, re.Pattern[str]]] = []
         for position, pattern in enumerate(patterns or {}):
@@ -32,7 +32,7 @@ class Patterns:
                 continue
             name = literal["name"].replace("\\", "")
             if not literal["dot"]:
-                self.whole_names.setdefault(name, position)
+                self.full_names.setdefault(name, position)
             if literal["dot"] or not literal["start"]:
                 self.endings.setdefault(name, position)
 
@@ -41,7 +41,7 @@ class Patterns:
         parts = name.split(".")
         default = len(self.values) - 1
         endings = (".".join(parts[start:]) for start in range(1, len(parts)))
-        first = min([self.whole_names.get(name, default), *(self.endings.get(end, default) for end in endings)])
+        first = min([self.full_names.get(name, default), *(self.endings.get(end, default) for end in endings)])
         for position, expression in self.expressions:
             if position < first and expression.match(name):
                 return self.values[position]

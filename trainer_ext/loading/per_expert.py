@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..kernels.operands import Lora
 from ..layers.experts import expert_count, experts_modules, weight_names
+from .checkpoint import PROJECTIONS
 from .patterns import LoraSize, LoraSizes
 
 PREFIX = "base_model.model."
-ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 KEY = re.compile(
-    r"(?P<path>.+\.experts)\.(?P<expert>\d+)\.(?P<role>gate_proj|up_proj|down_proj|w[123])\.lora_A\.weight"
+    r"(?P<path>.+\.experts)\.(?P<expert>\d+)\.(?P<projection>gate_proj|up_proj|down_proj|w[123])\.lora_A\.weight"
 )
 
 # One layer's factors, by projection and then by expert.
@@ -40,22 +40,22 @@ def fuse_experts(
 
     `module_name` turns a module's name in the adapter into its name in the model.
     """
-    stacks = dict(experts_modules(model))
+    experts_by_path = dict(experts_modules(model))
     fused = {}
     sizes = {}
     for saved_path, projections in _take_factors(config, tensors).items():
         path = module_name(saved_path)
-        if path not in stacks:
+        if path not in experts_by_path:
             raise InputError(f"The adapter does not fit this model: it has no experts at {saved_path}.")
-        stack = stacks[path]
-        up, down = weight_names(stack)
-        roles = {up: ["gate_proj", "up_proj"] if stack.has_gate else ["up_proj"], down: ["down_proj"]}
-        unknown = projections.keys() - {*roles[up], *roles[down]}
+        experts = experts_by_path[path]
+        up, down = weight_names(experts)
+        parts_of = {up: ["gate_proj", "up_proj"] if experts.has_gate else ["up_proj"], down: ["down_proj"]}
+        unknown = projections.keys() - {*parts_of[up], *parts_of[down]}
         if unknown:
             raise InputError(f"The adapter does not fit this model: {path} has no {unknown.pop()}.")
-        adapted = [name for name in roles if projections.keys() & roles[name]]
+        adapted = [name for name in parts_of if projections.keys() & parts_of[name]]
         for name in adapted:
-            lora = _stacked(path, stack, name, [projections.get(role, {}) for role in roles[name]])
+            lora = _stack_factors(path, experts, name, [projections.get(part, {}) for part in parts_of[name]])
             # PEFT nests the wrappers of one module, with that of the last parameter outside.
             key = f"{PREFIX}{path}" if name == adapted[-1] else f"{PREFIX}{path}.base_layer"
             fused[f"{key}.lora_A.weight"], fused[f"{key}.lora_B.weight"] = peft_layout(lora)
@@ -65,6 +65,7 @@ def fuse_experts(
 
 
 def _take_factors(config: LoraConfig, tensors: dict[str, Tensor]) -> dict[str, Projections]:
+    """Remove the per-expert factors from `tensors`, and return them by the path of their experts module."""
     sizes = LoraSizes(config)
     layers: dict[str, Projections] = defaultdict(lambda: defaultdict(dict))
     for match in filter(None, map(KEY.fullmatch, list(tensors))):
@@ -74,7 +75,7 @@ def _take_factors(config: LoraConfig, tensors: dict[str, Tensor]) -> dict[str, P
         a = tensors.pop(match[0])
         b = tensors.pop(f"{module}.lora_B.weight")
         rank, alpha = sizes.checked(module.removeprefix(PREFIX), len(a))
-        projection = layers[match["path"].removeprefix(PREFIX)][ROLES.get(match["role"], match["role"])]
+        projection = layers[match["path"].removeprefix(PREFIX)][PROJECTIONS[match["projection"]]]
         projection[int(match["expert"])] = Lora(a, b.T, alpha / _scale_divisor(config, rank))
     return layers
 
@@ -83,27 +84,29 @@ def _scale_divisor(config: LoraConfig, rank: int) -> float:
     return rank**0.5 if config.use_rslora else rank
 
 
-def _stacked(path: str, stack: nn.Module, name: str, parts: list[dict[int, Lora]]) -> Lora:
+def _stack_factors(path: str, experts: nn.Module, name: str, parts: list[dict[int, Lora]]) -> Lora:
     """Join the factors of a stacked parameter's parts (gate and up, or down alone) into one pair.
 
     Gate and up share their rank where they share their A. An expert that is left out gets zeros.
     """
-    count = expert_count(stack)
-    sides = stack.get_parameter(name).shape[1:]
-    rows, columns = reversed(sides) if stack.is_transposed else sides
+    num_experts = expert_count(experts)
+    matrix_shape = experts.get_parameter(name).shape[1:]
+    rows, columns = reversed(matrix_shape) if experts.is_transposed else matrix_shape
     part_rows = rows // len(parts)
     given = [lora for part in parts for lora in part.values()]
     rank = max(len(lora.a) for lora in given)
     scale = max(abs(lora.scale) for lora in given) or 1.0
-    a = torch.zeros(count, len(parts), rank, columns)
-    b = torch.zeros(count, len(parts), rank, len(parts), part_rows)
+    # Each part gets `rank` rows of A, and B is block-diagonal over the parts.
+    a = torch.zeros(num_experts, len(parts), rank, columns)
+    b = torch.zeros(num_experts, len(parts), rank, len(parts), part_rows)
     for index, part in enumerate(parts):
         for expert, lora in part.items():
-            if expert >= count or (*lora.a.shape[1:], *lora.b.shape) != (columns, len(lora.a), part_rows):
+            fits = lora.a.shape[1:] == (columns,) and lora.b.shape == (len(lora.a), part_rows)
+            if expert >= num_experts or not fits:
                 raise InputError(f"The adapter does not fit this model: expert {expert} of {path} has other shapes.")
             a[expert, index, : len(lora.a)] = lora.a
             b[expert, index, : len(lora.a), index] = lora.b.float() * (lora.scale / scale)
-    b = b.flatten(3) if stack.is_concatenated else b.transpose(3, 4).flatten(3)
+    b = b.flatten(3) if experts.is_concatenated else b.transpose(3, 4).flatten(3)
     if torch.equal(a[:, 0], a[:, -1]):
         return Lora(a[:, 0], b.sum(1), scale)
     return Lora(a.flatten(1, 2), b.flatten(1, 2), scale)

@@ -22,13 +22,13 @@ def plan_device_map(
     """Return the device map of one of `STRATEGIES`. `formats` gives each quantized weight's format, by name."""
     model = copy.deepcopy(meta_model)
     for name, format in formats.items():
-        slot = ParameterRef.of(model, name)
-        stand_in = torch.empty(int(slot.shape.numel() * WEIGHT_BYTES[format]), dtype=torch.uint8, device="meta")
-        setattr(slot.module, slot.attribute, nn.Parameter(stand_in, requires_grad=False))
-    whole = model._no_split_modules
+        ref = ParameterRef.of(model, name)
+        placeholder = torch.empty(int(ref.shape.numel() * WEIGHT_BYTES[format]), dtype=torch.uint8, device="meta")
+        setattr(ref.module, ref.attribute, nn.Parameter(placeholder, requires_grad=False))
+    no_split = model._no_split_modules
     if strategy != "sequential":
-        max_memory = get_balanced_memory(model, max_memory, whole, low_zero=strategy == "balanced_low_0")
-    return dict(infer_auto_device_map(model, max_memory, whole))
+        max_memory = get_balanced_memory(model, max_memory, no_split, low_zero=strategy == "balanced_low_0")
+    return dict(infer_auto_device_map(model, max_memory, no_split))
 
 
 def refuse_offload(device_map: dict[str, Any], names: Iterable[str]) -> None:

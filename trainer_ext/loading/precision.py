@@ -15,7 +15,7 @@ def upcast_trained_weights(model: PreTrainedModel) -> None:
     sets `model.dtype`, so all of the model then becomes fp32.
     """
     first = next(model.parameters())
-    if first.requires_grad and _is_narrow(first):
+    if first.requires_grad and _is_16_bit(first):
         upcast_model(model)
         return
     adapters = set(getattr(model, "peft_config", ()))
@@ -29,7 +29,7 @@ def upcast_trained_weights(model: PreTrainedModel) -> None:
         for name, weight in module.named_parameters(recurse=False):
             parts = [*path.split("."), name]
             # A frozen copy, such as GRPO's reference, has to compute as the trained one does.
-            if not _is_narrow(weight) or not (weight.requires_grad or "modules_to_save" in parts):
+            if not _is_16_bit(weight) or not (weight.requires_grad or "modules_to_save" in parts):
                 continue
             upcast.append(weight)
             if adapters.intersection(parts) and "modules_to_save" not in parts:
@@ -37,7 +37,7 @@ def upcast_trained_weights(model: PreTrainedModel) -> None:
             # Activation checkpointing recomputes a layer without its hooks, and with those of its blocks.
             if isinstance(module, nn.Embedding | GradientCheckpointingLayer):
                 module.register_forward_hook(_CastOutput(first))
-            elif module in head_modules and _is_whole_module_trained(module):
+            elif module in head_modules and _is_uniformly_trained(module):
                 module.register_forward_pre_hook(cast_input_to_weight)
             else:
                 for scope in {blocks.get(module, module), module}:
@@ -57,11 +57,11 @@ def upcast_model(model: PreTrainedModel) -> None:
             module.config.dtype = torch.float32
 
 
-def _is_narrow(weight: Tensor) -> bool:
+def _is_16_bit(weight: Tensor) -> bool:
     return weight.dtype in (torch.bfloat16, torch.float16)
 
 
-def _is_whole_module_trained(module: nn.Module) -> bool:
+def _is_uniformly_trained(module: nn.Module) -> bool:
     return len({weight.requires_grad for weight in module.parameters(recurse=False)}) == 1
 
 

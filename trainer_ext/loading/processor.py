@@ -58,7 +58,7 @@ def _load_tokenizer(name: str, model: PreTrainedModel, options: dict[str, Any]) 
 
 
 def _has_images(dataset: Any) -> bool:
-    """Whether a data set, or any of several by name, has one of TRL's columns of images."""
+    """Return whether a dataset, or any of several by name, has one of TRL's columns of images."""
     if isinstance(dataset, Mapping):
         return any(map(_has_images, dataset.values()))
     if dataset is None:

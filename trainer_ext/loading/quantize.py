@@ -1,4 +1,4 @@
-"""Which weights can be held quantized, and rounding float ones to a format."""
+"""Choose the weights that can be quantized, and quantize float ones on load."""
 
 import re
 
@@ -13,13 +13,15 @@ from ..layers.parameter_ref import ParameterRef
 from ..layers.quantized_tensor import QuantizedTensor, stack_weights
 from ..layers.weight_reads import directly_read_layers
 from ..log import log_once
+from .checkpoint import as_stack
 from .heads import classifier_head
 
-# Routers decide discretely, so rounding them costs most. The others are not read through our kernels.
+# Routers decide discretely, so quantizing them costs most. The others are not read through our kernels.
 STAY_FLOAT = re.compile(
     r"(^|\.)(gate|router|shared_expert_gate|lora_\w+|modules_to_save|\w*(vision|visual|audio)\w*)(\.|$)"
 )
-WORK_ELEMENTS = 2**25
+# Quantizing makes a few fp32 copies of its input, so a stack goes in chunks of about this many values.
+CHUNK_VALUES = 2**25
 
 
 def kernel_weights(model: nn.Module) -> list[str]:
@@ -36,7 +38,7 @@ def kernel_weights(model: nn.Module) -> list[str]:
     return [name for name in names if name not in head]
 
 
-def slots_to_round(model: nn.Module, format: str) -> dict[str, ParameterRef]:
+def weights_to_quantize(model: nn.Module, format: str) -> dict[str, ParameterRef]:
     """Return the weights of a float model that `format` quantizes. Experts that would stay float are refused."""
     for module in model.modules():
         holds_matrices = any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
@@ -45,35 +47,40 @@ def slots_to_round(model: nn.Module, format: str) -> dict[str, ParameterRef]:
                 f"weight_format={format} cannot quantize the experts of {type(model).__name__}:"
                 f" {type(module).__name__} is not in transformers' experts registry. Use weight_format=bf16."
             )
-    slots = {name: ParameterRef.of(model, name) for name in kernel_weights(model)}
-    group = 1 if format == "fp8" else quant_ref.SCALE_BLOCKS[format][1]
-    for name in [name for name, slot in slots.items() if slot.stack_shape[2] % group]:
-        slot = slots.pop(name)
-        if is_experts(slot.module):
+    group_size = 1 if format == "fp8" else quant_ref.SCALE_BLOCKS[format][1]
+    refs = {}
+    for name in kernel_weights(model):
+        ref = ParameterRef.of(model, name)
+        _, _, in_features = ref.stack_shape
+        if in_features % group_size == 0:
+            refs[name] = ref
+        elif is_experts(ref.module):
             raise InputError(
-                f"{format} needs input widths that are multiples of {group}, and {name} has {slot.stack_shape[2]}."
+                f"{format} needs input widths that are multiples of {group_size}, and {name} has {in_features}."
                 " Use weight_format=fp8."
             )
-        log_once(f"Layers with {slot.stack_shape[2]} inputs stay unquantized: {format} needs a multiple of {group}.")
-    return slots
+        else:
+            log_once(f"Layers with {in_features} inputs stay unquantized: {format} needs a multiple of {group_size}.")
+    return refs
 
 
-def rounded(name: str, slot: ParameterRef, stack: Tensor, format: str, device: torch.device) -> Weight:
-    """Round a float [E, out, in] on `device`, a few matrices at a time."""
+def quantize_stack(name: str, ref: ParameterRef, stack: Tensor, format: str, device: torch.device) -> Weight:
+    """Quantize a float [E, out, in] on `device`, a few matrices at a time."""
 
-    def encode(piece: Tensor) -> Weight:
-        piece = piece.to(device)
-        if not piece.isfinite().all():
+    def quantize_chunk(chunk: Tensor) -> Weight:
+        chunk = chunk.to(device)
+        if not chunk.isfinite().all():
             raise InputError(f"{name} holds values that are not finite, so it cannot be quantized.")
-        return quant_ref.quantize(piece, format, slot.parts)
+        return quant_ref.quantize(chunk, format, ref.parts)
 
-    return stack_weights(map(encode, stack.split(max(1, WORK_ELEMENTS // stack[0].numel()))), len(stack), device)
+    chunks = stack.split(max(1, CHUNK_VALUES // stack[0].numel()))
+    return stack_weights(map(quantize_chunk, chunks), len(stack), device)
 
 
 def quantize_model(model: nn.Module, format: str, fp8_activations: bool, device: torch.device | None) -> None:
-    """Quantize in place, one weight at a time. Each is freed as its codes arrive on `device`, by default its own."""
-    for name, slot in slots_to_round(model, format).items():
-        values = getattr(slot.module, slot.attribute).detach()
+    """Quantize a model in place, and free each float weight at once. With no `device`, a weight stays where it is."""
+    for name, ref in weights_to_quantize(model, format).items():
+        values = getattr(ref.module, ref.attribute).detach()
         if not isinstance(values, QuantizedTensor):
-            stack = values[None] if values.ndim == 2 else values.mT if slot.transposed else values
-            slot.hold(rounded(name, slot, stack, format, device or values.device), fp8_activations)
+            weight = quantize_stack(name, ref, as_stack(values, ref), format, device or values.device)
+            ref.hold(weight, fp8_activations)

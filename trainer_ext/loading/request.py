@@ -140,10 +140,10 @@ def _with_record(request: LoadRequest, record: BaseRecord) -> LoadRequest:
     weight_format = request.weight_format
     if weight_format == "auto" and stored == record.checkpoint_format != record.weight_format:
         weight_format = record.weight_format
-        logger.info("The base is held in %s, as it was when the adapter was trained.", weight_format)
+        logger.info("The base is loaded in %s, as it was when the adapter was trained.", weight_format)
     fp8_activations = request.fp8_activations
-    held = stored if weight_format == "auto" else weight_format
-    if fp8_activations is None and record.fp8_activations and held == "fp8":
+    loaded_format = stored if weight_format == "auto" else weight_format
+    if fp8_activations is None and record.fp8_activations and loaded_format == "fp8":
         fp8_activations = _has_fp8_activations() or None
     return replace(request, weight_format=weight_format, fp8_activations=fp8_activations, options=options)
 
@@ -171,6 +171,8 @@ def _has_fp8_activations() -> bool:
     try:
         require_fp8_hardware(detect(default_device()), "fp8_activations", "")
     except InputError:
-        log_once("The adapter was trained with fp8_activations, which this device lacks, so they stay unrounded.")
+        log_once(
+            "The adapter was trained with fp8_activations, which this device lacks, so activations stay unquantized."
+        )
         return False
     return True

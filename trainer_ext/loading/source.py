@@ -116,7 +116,8 @@ def read_source(name: str, **options: Any) -> ModelSource:
         raise InputError(f"{name} holds an adapter. Name its base model, and give this folder as `adapter`.")
     hub = {key: options.pop(key) for key in HUB_OPTIONS if options.get(key) is not None}
     # Every file then comes from one commit, even if the repository changes meanwhile.
-    if revision := resolve_revision(name, **{key: hub[key] for key in hub.keys() - {"force_download", "subfolder"}}):
+    revision = resolve_revision(name, **{key: hub[key] for key in hub.keys() - {"force_download", "subfolder"}})
+    if revision:
         hub["revision"] = revision
     passed: dict[str, Any] = {
         key: options.pop(key) for key in ("dtype", "quantization_config", "code_revision") if key in options
@@ -130,14 +131,15 @@ def read_source(name: str, **options: Any) -> ModelSource:
     options = {key: value for key, value in options.items() if key != "name_or_path" and not key.startswith("_")}
     quantization = _take_quantization_config(config)
     # Older ModelOpt checkpoints say it in a file of their own.
-    if quantization is None and (path := find_file(name, "hf_quant_config.json", hub)):
-        quantization = read_config_file(path)
+    if quantization is None:
+        path = find_file(name, "hf_quant_config.json", hub)
+        quantization = read_config_file(path) if path else None
     if config.dtype is None:
         config.dtype = config.get_text_config().dtype or (torch.bfloat16 if quantization else None)
     return ModelSource(name, config, quantization, {**options, **hub, **passed}, resized=resized)
 
 
-def experts_per_token(config: Any, default: int) -> int:
+def experts_per_token(config: PreTrainedConfig, default: int) -> int:
     """Return the router's top-k, or `default` for a config that gives none under a known name."""
     top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
     return top_k if isinstance(top_k, int) else default

@@ -61,7 +61,7 @@ class Stack:
         return [f"{owner}.{alias}" for owner in (self.path, f"{self.path}.{expert}") for alias in spellings]
 
     def named_by_projection(self, matches: Callable[[str], bool]) -> bool:
-        """Whether `matches` takes all its projections, of all its experts. A part of them is refused."""
+        """Return whether `matches` takes all its projections, of all its experts. A subset is refused."""
         named = {}
         for projection in self.projections:
             by_expert = {any([*map(matches, self.names_of(projection, expert))]) for expert in range(self.num_experts)}
@@ -146,14 +146,14 @@ def find_targets(config: LoraConfig, model: PreTrainedModel) -> Targets:
 
 
 def _peft_converts_mlp_names(model: PreTrainedModel) -> bool:
-    """Whether stock PEFT sends the MLP's names to this family's experts, and `gate` to its router."""
+    """Return whether stock PEFT sends the MLP's names to this family's experts, and `gate` to its router."""
     probe = LoraConfig(target_modules=["down_proj", "w2"])
     convert_peft_config_for_transformers(probe, model, None)
     return bool(probe.target_parameters)
 
 
 def _can_adapt(config: LoraConfig, model: PreTrainedModel, name: str, module: nn.Module) -> bool:
-    """Whether PEFT can wrap this module. Those of other libraries, such as quantized layers, are left to it."""
+    """Return whether PEFT can wrap this module. Those of other libraries, such as quantized layers, are left to it."""
     try:
         _check_lora_target_modules_mamba(config, model, name.rpartition(".")[2])
     except ValueError:
@@ -167,7 +167,7 @@ def _can_adapt(config: LoraConfig, model: PreTrainedModel, name: str, module: nn
 
 @torch.no_grad()
 def _acts_as_linear(module: nn.Linear) -> bool:
-    """Whether a family's subclass maps a row to a row. Some are routers, or work on groups of heads."""
+    """Return whether a family's subclass maps a row to a row. Some are routers, or work on groups of heads."""
     try:
         output = module.forward(module.weight.new_zeros(1, module.in_features))
     except (RuntimeError, TypeError):

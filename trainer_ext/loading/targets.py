@@ -22,7 +22,7 @@ MAX_LORA_RANK = 4096  # Beyond a layer's width a rank adds nothing, and at this 
 
 
 def check_ranks(config: PeftConfig) -> None:
-    """Refuse a rank, in `r` or `rank_pattern`, that is not a whole number from 1 to `MAX_LORA_RANK`."""
+    """Refuse a rank, in `r` or `rank_pattern`, that is not an integer from 1 to `MAX_LORA_RANK`."""
     patterns = getattr(config, "rank_pattern", None) or {}
     if not isinstance(patterns, dict):
         raise InputError(f"`rank_pattern` must map names to ranks, and is a {type(patterns).__name__}.")
@@ -31,7 +31,7 @@ def check_ranks(config: PeftConfig) -> None:
         ranks["The LoRA rank"] = config.r
     for what, rank in ranks.items():
         if not isinstance(rank, Integral) or not 1 <= int(rank) <= MAX_LORA_RANK:
-            raise InputError(f"{what} must be a whole number from 1 to {MAX_LORA_RANK}, not {rank!r}.")
+            raise InputError(f"{what} must be an integer from 1 to {MAX_LORA_RANK}, not {rank!r}.")
 
 
 def resolve_targets(config: PeftConfig, model: PreTrainedModel, quantized: bool = False) -> tuple[PeftConfig, float]:

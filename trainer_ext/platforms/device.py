@@ -15,7 +15,11 @@ import torch
 
 @dataclass(frozen=True)
 class Device:
-    """`platform` is cuda, rocm, xpu or cpu. Sizes are in bytes, and None where a description leaves them unknown."""
+    """A detected or described device.
+
+    `platform` is cuda, rocm, xpu or cpu. Sizes are in bytes, and None where a description leaves them unknown.
+    `triton` says whether Triton is installed.
+    """
 
     platform: str
     name: str
@@ -23,18 +27,19 @@ class Device:
     memory: int | None = None
     shared_memory: int | None = None
     triton: bool = True
-    processors: int | None = None
+    num_sms: int | None = None
 
     @property
     def capability_text(self) -> str | None:
         return self.capability and "{}.{}".format(*self.capability)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.platform}{f' {self.capability_text}' if self.capability else ''})"
+        kind = f"{self.platform} {self.capability_text}" if self.capability else self.platform
+        return f"{self.name} ({kind})"
 
 
 def default_device() -> torch.device:
-    """This process's GPU, or else the CPU. A build of torch without CUDA is never asked about CUDA."""
+    """Return this process's GPU, or else the CPU. A build of torch without CUDA is never asked about CUDA."""
     index = int(os.environ.get("LOCAL_RANK", 0))
     if (torch.version.cuda or torch.version.hip) and torch.cuda.is_available():
         return torch.device("cuda", index % torch.cuda.device_count() if index else torch.cuda.current_device())
@@ -45,33 +50,43 @@ def default_device() -> torch.device:
 
 @cache
 def detect(device: torch.device) -> Device:
+    """Ask the driver for a device's properties, once."""
     triton = importlib.util.find_spec("triton") is not None
     if device.type == "cuda":
-        found: Any = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
-            return Device("rocm", found.name, None, found.total_memory, None, triton)
-        shared, count = found.shared_memory_per_block_optin, found.multi_processor_count
-        return Device("cuda", found.name, (found.major, found.minor), found.total_memory, shared, triton, count)
+            return Device("rocm", properties.name, memory=properties.total_memory, triton=triton)
+        return Device(
+            platform="cuda",
+            name=properties.name,
+            capability=(properties.major, properties.minor),
+            memory=properties.total_memory,
+            shared_memory=properties.shared_memory_per_block_optin,
+            triton=triton,
+            num_sms=properties.multi_processor_count,
+        )
     if device.type == "xpu":
-        found = torch.xpu.get_device_properties(device)
-        return Device("xpu", found.name, None, found.total_memory, None, triton)
-    return Device("cpu", device.type.upper(), None, psutil.virtual_memory().total, None, triton)
+        properties = torch.xpu.get_device_properties(device)
+        return Device("xpu", properties.name, memory=properties.total_memory, triton=triton)
+    return Device("cpu", device.type.upper(), memory=psutil.virtual_memory().total, triton=triton)
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait for the work that is queued on a GPU."""
     if device.type in ("cuda", "xpu"):
         torch.get_device_module(device).synchronize(device)
 
 
 def several_processes() -> bool:
+    """Return whether a launcher started more than one process."""
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 @contextmanager
 def launcher_variables() -> Iterator[None]:
-    """Within this, a process that no launcher started looks like the only one of a launch, as vLLM needs."""
-    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    added = {name: value for name, value in alone.items() if name not in os.environ}
+    """Set the missing variables of a one-process `torchrun` launch, which vLLM needs, and remove them afterward."""
+    single_process = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    added = {name: value for name, value in single_process.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield
@@ -81,22 +96,24 @@ def launcher_variables() -> Iterator[None]:
 
 
 def deepspeed_launch() -> bool:
+    """Return whether `accelerate launch` was asked for DeepSpeed."""
     return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
 
 
 def fsdp_launch() -> int | None:
-    """The version of FSDP that `accelerate launch` was asked for, if any."""
+    """Return the version of FSDP that `accelerate launch` was asked for, if any."""
     asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     return int(os.environ.get("FSDP_VERSION", 1)) if asked else None
 
 
 def read_weights_in_every_process() -> None:
-    """Under FSDP, transformers would leave some tensors empty in all but the first, for accelerate to send later."""
+    """Turn off FSDP's RAM-efficient loading, in which only rank 0 reads some tensors and accelerate broadcasts them."""
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 
 
 def user_tables() -> Path:
-    """Where `trainer-ext tune` writes, and where the lookup looks first."""
-    if folder := os.environ.get("TRAINER_EXT_TABLES"):
+    """Return the folder that `trainer-ext tune` writes to, which is searched before the shipped tables."""
+    folder = os.environ.get("TRAINER_EXT_TABLES")
+    if folder:
         return Path(folder).expanduser()
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "trainer-ext" / "moe_configs"

@@ -6,4 +6,5 @@ PACKAGES = ("trainer-ext", "torch", "triton", "transformers", "peft", "trl", "ac
 
 
 def versions() -> dict[str, str | None]:
-    return {name: next((each.version for each in metadata.distributions(name=name)), None) for name in PACKAGES}
+    """Return each package's version, or None if it is not installed. Nothing is imported."""
+    return {name: next((found.version for found in metadata.distributions(name=name)), None) for name in PACKAGES}

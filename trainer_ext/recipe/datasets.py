@@ -1,4 +1,4 @@
-"""Load the data sets that a recipe names: a file, a folder, a Hub name, or TRL's mixture."""
+"""Load the datasets that a recipe names: a file, a folder, a Hub name, or TRL's mixture."""
 
 import json
 import re
@@ -93,16 +93,16 @@ def _load_mixture(recipe: Recipe, columns: Columns) -> tuple[Data, Data | None]:
     first_rows = [row for part in parts for row in islice(part, 1)]
     converted = Columns({}, columns.forms, text_field=columns.text_field, allow_blank=True)
     if len({converted.resolve(row, "The mixture").form for row in first_rows}) > 1:
-        raise InputError("The data sets in `datasets` have different forms of rows. Give them the same columns.")
+        raise InputError("The datasets in `datasets` have different forms of rows. Give them the same columns.")
     if mixture.streaming:
         # `concatenate_datasets` would pass a stream's messages through Arrow again.
         blank = {name: None for row in first_rows for name in row}
         return mark_converted(IterableDataset.from_generator(_chain, gen_kwargs={"parts": parts, "blank": blank})), None
     with _library_errors("mixture"), global_then_local_main_first():
-        whole = mark_converted(with_exact_json(datasets.concatenate_datasets(parts)))
+        joined = mark_converted(with_exact_json(datasets.concatenate_datasets(parts)))
         if mixture.test_split_size is None:
-            return whole, None
-        splits = whole.train_test_split(test_size=mixture.test_split_size, seed=recipe.args.seed)
+            return joined, None
+        splits = joined.train_test_split(test_size=mixture.test_split_size, seed=recipe.args.seed)
     return with_exact_json(splits["train"]), with_exact_json(splits["test"])
 
 
@@ -132,7 +132,7 @@ def load_source(source: DatasetSource, columns: Columns, recipe: Path | None, st
 
 
 def from_files(paths: list[Path], columns: Columns, selected: list[str] | None = None) -> Dataset:
-    """Load local files, all of them text or all of them Parquet, as one data set."""
+    """Load local files, all of them text or all of them Parquet, as one dataset."""
     for path in paths:
         if path.suffix.lower() not in SUFFIXES:
             raise InputError(f"{path} is not a data file that can be read. Save it as one of {', '.join(SUFFIXES)}.")
@@ -173,7 +173,7 @@ def _from_library(source: DatasetSource, columns: Columns, streaming: bool) -> D
             dataset = datasets.load_dataset(source.path, split=source.split, streaming=streaming, **options)
             dataset = dataset.select_columns(source.columns) if source.columns else dataset
     if files is None:
-        return convert_dataset(dataset, columns, f"The data set {name}")
+        return convert_dataset(dataset, columns, f"The dataset {name}")
     return _slice(from_text_files(files, columns, source.columns), source)
 
 
@@ -220,7 +220,7 @@ def _text_files(path: str, options: dict[str, object], split: str) -> list[TextF
 
 
 def _is_plain_text(builder: DatasetBuilder) -> bool:
-    """Return whether the files are JSON or CSV, and the data set's card says nothing on how to read them."""
+    """Return whether the files are JSON or CSV, and the dataset's card says nothing on how to read them."""
     if builder.name not in ("json", "csv") or builder.info.features:
         return False
     default = type(builder.config)()
@@ -233,4 +233,4 @@ def _library_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, pyarrow.ArrowException, datasets.exceptions.DatasetsError) as error:
-        raise InputError(f"The data set {name} cannot be read: {error.__cause__ or error}") from error
+        raise InputError(f"The dataset {name} cannot be read: {error.__cause__ or error}") from error

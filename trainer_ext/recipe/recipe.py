@@ -69,9 +69,9 @@ class Mixture(trl.DatasetMixtureConfig):
     def __post_init__(self) -> None:
         fractions = [source.fraction for source in self.datasets if source.fraction is not None]
         if fractions and not (len(fractions) == len(self.datasets) and min(fractions) >= 0 and max(fractions) > 0):
-            raise ValueError("`fraction` must be a positive number for every data set in `datasets`, or for none.")
+            raise ValueError("`fraction` must be a positive number for every dataset in `datasets`, or for none.")
         if self.streaming and (fractions or self.test_split_size):
-            raise ValueError("`fraction` and `test_split_size` need whole data sets, and `streaming` is set.")
+            raise ValueError("`fraction` and `test_split_size` need whole datasets, and `streaming` is set.")
 
 
 METHODS = {"grpo": (GRPOConfig, GRPOScript), "sft": (SFTConfig, Script)}

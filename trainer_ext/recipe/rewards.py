@@ -20,7 +20,7 @@ from .reasoning import after_reasoning, opens_reasoning
 TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 BUILT_IN_REWARDS = ("final_number_reward", *TRL_REWARDS, "get_soft_overlong_punishment")
 # The penalty grows over the last fifth of the allowed length, as in DAPO and in `trl grpo`.
-_OVERLONG_SHARE = 0.2
+_OVERLONG_FRACTION = 0.2
 
 Text = str | list[Message]
 
@@ -60,12 +60,12 @@ class FinalNumberReward:
             prompt = self.template.render(
                 self.template.adapt(prompt), add_generation_prompt=True, **self.template_kwargs
             )
-        whole = self.tokenizer.decode(ids)
-        reply = after_reasoning(whole, opens_reasoning(prompt))
+        decoded = self.tokenizer.decode(ids)
+        reply = after_reasoning(decoded, opens_reasoning(prompt))
         if reply is None:
             return None
         is_one_turn = isinstance(completion, str) or (len(completion) == 1 and "tool_calls" not in completion[0])
-        if reply == whole or not is_one_turn:
+        if reply == decoded or not is_one_turn:
             return _reply(completion)
         # TRL's text has lost the markers that are special tokens, so there the reasoning runs into the reply.
         return self.tokenizer.decode(self.tokenizer.encode(reply, add_special_tokens=False), skip_special_tokens=True)
@@ -91,7 +91,7 @@ def load_reward(name: str, recipe: Path | None, max_completion_length: int | Non
     if name == "get_soft_overlong_punishment":
         if max_completion_length is None:
             raise InputError(f"{name} needs `max_completion_length`.")
-        ramp = max(1, round(max_completion_length * _OVERLONG_SHARE))
+        ramp = max(1, round(max_completion_length * _OVERLONG_FRACTION))
         return trl.rewards.get_soft_overlong_punishment(max_completion_length, ramp)
     if name in TRL_REWARDS:
         if "accuracy" in name and not is_math_verify_available():

@@ -20,12 +20,12 @@ T = TypeVar("T")
 _TYPE_NAMES = {
     bool: "true or false",
     float: "a number",
-    int: "a whole number",
+    int: "an integer",
     dict: "a mapping",
     str: "text",
     list: "a list",
 }
-# A whole number stays one, for `save_steps: 50`. NaN fails the bound.
+# An integer stays one, for `save_steps: 50`. NaN fails the bound.
 _Number = Annotated[
     int | float,
     Field(union_mode="left_to_right"),

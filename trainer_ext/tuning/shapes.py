@@ -1,4 +1,4 @@
-"""The layer shapes of a model, read from its skeleton."""
+"""The layer shapes of a model, read from its meta model."""
 
 from dataclasses import dataclass
 
@@ -28,21 +28,23 @@ class Layer:
 def layers_of(model: PreTrainedModel, formats: dict[str, str], ranks: int = 1) -> list[Layer]:
     """Return the model's layers, experts first. Those that share a table are listed once.
 
-    `formats` gives the format of each quantized weight, by name. `ranks` divide the experts.
+    `formats` gives the format of each quantized weight, by name. `ranks` is the expert-parallel size.
     """
     if ranks > 1:
         check_divisible(model, ranks)
     found = {}
     for name in kernel_weights(model):
         format = table_format(formats.get(name, "bf16"), model.dtype)
-        slot = ParameterRef.of(model, name)
-        count, rows, columns = slot.stack_shape
-        if not is_experts(slot.module):
-            layer = Layer(LayerShape(0, rows, columns, format))
-        elif slot.attribute == "down_proj" and (activation := fused_activation(slot.module)):
-            top_k = experts_per_token(slot.module.config, default=min(count, 2))
-            layer = Layer(LayerShape(count // ranks, columns, 0, format), rows, top_k, activation)
+        ref = ParameterRef.of(model, name)
+        num_experts, out_features, in_features = ref.stack_shape
+        if not is_experts(ref.module):
+            layer = Layer(LayerShape(0, out_features, in_features, format))
         else:
-            continue
+            # `down_proj` shows both widths, and so stands for all of the layer's expert GEMMs.
+            activation = fused_activation(ref.module)
+            if ref.attribute != "down_proj" or activation is None:
+                continue
+            top_k = experts_per_token(ref.module.config, default=min(num_experts, 2))
+            layer = Layer(LayerShape(num_experts // ranks, in_features, 0, format), out_features, top_k, activation)
         found[layer.shape] = layer
     return sorted(found.values(), key=lambda layer: not layer.shape.num_experts)

@@ -118,7 +118,7 @@ def _measure(benchmark: GemmBenchmark, measurement: Measurement) -> TableEntry:
     heuristic = measurement.candidates[0]
     if math.isinf(times[heuristic]):
         raise RuntimeError(
-            f"The default config {heuristic} fails in step {measurement.role.name} of {benchmark.layer}."
+            f"The default config {heuristic} fails in the GEMM {measurement.role.name} of {benchmark.layer}."
             " Please report it."
         )
     best = min(times, key=times.__getitem__)
