@@ -145,6 +145,7 @@ assert all(not torch.equal(before[name], after) for name, after in adapter_weigh
 @pytest.mark.parametrize("triton", ["triton", "no-triton"])
 def test_a_machine_whose_gpu_queries_raise(triton, tmp_path):
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
     subprocess.run([sys.executable, "-c", WITHOUT_CUDA, triton, tmp_path], cwd=ROOT / "tests", env=env, check=True)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -28,45 +29,50 @@ EXPERT = "model.layers.1.mlp.experts.2.up_proj"
 BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-def nibbles(*shape):
-    codes = torch.randint(16, shape)
-    return (codes[..., ::2] | codes[..., 1::2] << 4).to(torch.uint8), E2M1[codes]
+def random_e2m1(*shape):
+    """Return random 4-bit values, packed two to a byte, and as floats."""
+    indices = torch.randint(16, shape)
+    return (indices[..., ::2] | indices[..., 1::2] << 4).to(torch.uint8), E2M1[indices]
+
+
+# Each format's function returns random stored tensors for one weight, and the values that they stand for.
 
 
 def block_fp8(key, shape):
-    """Random stored tensors for one weight, and the values that the format's description gives them."""
-    codes = (100 * torch.randn(shape)).clamp(-448, 448).to(E4M3)
-    scale = ((0.5 + torch.rand(-(-shape[0] // 128), -(-shape[1] // 128))) * 7e-4).bfloat16()
-    values = codes.float() * scale.float().repeat_interleave(128, 0).repeat_interleave(128, 1)[: shape[0], : shape[1]]
-    return {key: codes, f"{key}_scale_inv": scale}, values
+    rows, columns = shape
+    data = (100 * torch.randn(shape)).clamp(-448, 448).to(E4M3)
+    scale = ((0.5 + torch.rand(math.ceil(rows / 128), math.ceil(columns / 128))) * 7e-4).bfloat16()
+    values = data.float() * scale.float().repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+    return {key: data, f"{key}_scale_inv": scale}, values
 
 
 def modelopt_nvfp4(key, shape):
-    (codes, values), overall = nibbles(*shape), (0.5 + torch.rand(())) * 2e-4
-    scale = (50 + 200 * torch.rand(shape[0], shape[1] // 16)).to(E4M3)
+    rows, columns = shape
+    data, values = random_e2m1(rows, columns)
+    global_scale = (0.5 + torch.rand(())) * 2e-4
+    scale = (50 + 200 * torch.rand(rows, columns // 16)).to(E4M3)
     stored = {
-        key: codes,
+        key: data,
         f"{key}_scale": scale,
-        f"{key}_scale_2": overall,
-        key.replace("weight", "input_scale"): overall + 1,
+        f"{key}_scale_2": global_scale,
+        key.replace("weight", "input_scale"): global_scale + 1,
     }
-    return stored, values * scale.float().repeat_interleave(16, 1) * overall
+    return stored, values * scale.float().repeat_interleave(16, 1) * global_scale
 
 
 def mxfp4(key, shape):
     count, inputs, outputs = shape
-    (codes, values), scale = (
-        nibbles(count, outputs, inputs // 32, 32),
-        torch.randint(120, 123, (count, outputs, inputs // 32)),
-    )
+    data, values = random_e2m1(count, outputs, inputs // 32, 32)
+    scale = torch.randint(120, 123, (count, outputs, inputs // 32))
     values = (values * 2.0 ** (scale[..., None] - 127)).flatten(2).mT.contiguous()
-    return {f"{key}_blocks": codes, f"{key}_scales": scale.to(torch.uint8)}, values
+    return {f"{key}_blocks": data, f"{key}_scales": scale.to(torch.uint8)}, values
 
 
 def write(folder, model, store, config, chosen=lambda key: "proj" in key and "0.self_attn" not in key):
     """A checkpoint in two shards that split a layer's experts, and a float model of the same values."""
     saved(folder, model)
-    floats, tensors = load_file(folder / "model.safetensors"), {}
+    floats = load_file(folder / "model.safetensors")
+    tensors = {}
     for key, value in floats.items():
         stored, floats[key] = store(key, value.shape) if chosen(key) and value.ndim > 1 else ({key: value}, value)
         tensors |= stored

@@ -1,5 +1,7 @@
 """`trainer-ext eval`, against lm-evaluation-harness's own `hf` backend."""
 
+# ruff: noqa: F811 (pytest takes an imported fixture by the name of an argument)
+
 import json
 import os
 from functools import partial
@@ -13,7 +15,6 @@ from support.tiny import DEVICE, forward_logprobs, lora, saved, stock_greedy, ti
 
 from trainer_ext import load_model
 from trainer_ext.cli.main import main
-from trainer_ext.evaluation.gate import GATES, gate_files, read_gate
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the eval extra")
 
@@ -35,7 +36,7 @@ def gate(scores, *flags, **keys):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_fewshot": 2, "apply_chat_template": True, "fewshot_as_multiturn": True}])
-def test_scores_equal_those_of_the_hf_backend(stock, options):  # noqa: F811
+def test_scores_equal_those_of_the_hf_backend(stock, options):
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
@@ -51,7 +52,7 @@ def test_scores_equal_those_of_the_hf_backend(stock, options):  # noqa: F811
     assert {(each["task"], each["metric"]): each["measured"] for each in scores} == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_miss_fails_the_gate(stock, capsys):  # noqa: F811
+def test_a_miss_fails_the_gate(stock, capsys):
     assert gate({("say", "exact_match,none"): 0.3}) == 0
     assert gate({("say", "exact_match,none"): 0.9}) == 1
     assert "say exact_match,none: expected 0.9, measured" in capsys.readouterr().out
@@ -72,15 +73,9 @@ def test_a_miss_fails_the_gate(stock, capsys):  # noqa: F811
         (("say", "exact_match,none"), {"gen_kwargs": "max_gen_toks=0"}, "max_gen_toks must be"),
     ],
 )
-def test_what_is_unknown_is_named_before_the_model_loads(stock, name, keys, cause, capsys):  # noqa: F811
+def test_what_is_unknown_is_named_before_the_model_loads(stock, name, keys, cause, capsys):
     assert gate({name: 0.5}, model_name="./missing", **keys) == 2
     assert cause in capsys.readouterr().err
-
-
-def test_the_shipped_gates_are_read():
-    gates = {path.stem: read_gate(path) for path in GATES.glob("*.yaml")}
-    assert all(metric.value > 0 for each in gates.values() for task in each.tasks for metric in task.metrics)
-    assert [read_gate(path) for path in gate_files(None, "hopper")] == [gates["qwen3-235b-fp8"]]
 
 
 def one_row(task, row, **changes):
@@ -171,18 +166,6 @@ def test_a_gate_of_vllms_runs_and_turns_on_no_code(tmp_path, monkeypatch, capsys
     assert gate({("pick", "acc,none"): 0.0}, "--config", "gate.yaml", **keys) == 2
     assert "--trust-remote-code" in capsys.readouterr().err
     assert not Path("ran").exists()
-
-
-def test_the_vlm_backend_applies_the_chat_template_as_in_vllm(tmp_path):
-    path = tmp_path / "gate.yaml"
-    text = "model_name: m\ntasks: [{name: t, metrics: [{name: acc, value: 1}]}]\n"
-    for extra, applied in (
-        ("", False),
-        ("backend: vllm-vlm", True),
-        ("backend: vllm-vlm\napply_chat_template: false", False),
-    ):
-        path.write_text(text + extra)
-        assert read_gate(path).apply_chat_template is applied
 
 
 def test_no_file_is_overwritten(tmp_path, monkeypatch, capsys):

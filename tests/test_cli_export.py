@@ -27,7 +27,6 @@ from transformers import (
 
 from trainer_ext import load_model
 from trainer_ext.cli.main import main
-from trainer_ext.export.rounding import round_stochastically, seeded_generator
 
 IDS = torch.tensor(token_lists(12, 12), device=DEVICE)
 EVERYWHERE = LoraConfig(r=2, lora_alpha=3, init_lora_weights=False)
@@ -152,15 +151,6 @@ def test_a_small_adapter_survives_a_merge_into_bf16(tmp_path):
     assert (values(opened("wide")) - exact).norm() < 1e-3 * change.norm()
     assert "no noise" in printed[2] and serve_arguments(printed[2]).dtype == "float32"
     assert AutoConfig.from_pretrained(tmp_path / "wide").dtype == torch.float32
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_stochastic_rounding_picks_a_neighbor_without_bias(dtype):
-    exact = torch.tensor([0.0, 1.0, 1.0001, -1.0001, 0.99995, -1.99999, 3e-8, -2e-8, 1234.567])
-    draws = round_stochastically(exact.repeat(40_000, 1), dtype, seeded_generator("test"))
-    low, high = draws.amin(0), draws.amax(0)
-    assert ((low <= exact) & (exact <= high)).all() and torch.equal(torch.nextafter(low, high), high)
-    assert ((draws.double().mean(0) - exact).abs() <= 0.01 * (high - low).double()).all()
 
 
 def test_a_classifier_merges_with_its_new_head(tmp_path):

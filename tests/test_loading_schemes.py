@@ -1,4 +1,4 @@
-"""Checkpoints that each format's own tool has quantized, against the values that the same tool decodes."""
+"""Checkpoints that each format's own tool has quantized, against the values that the same tool dequantizes."""
 
 import json
 from types import SimpleNamespace
@@ -29,12 +29,12 @@ def compressed(scheme, shape):
 
     holder = one_layer(shape)
     apply_quantization_config(holder, QuantizationConfig(config_groups={scheme: ["Linear"]}), show_progress=False)
-    layer, overall = holder[0], None
+    layer, global_scale = holder[0], None
     args, (rows, columns) = layer.quantization_scheme.weights, (*layer.weight_scale.shape, 1)[:2]
     if hasattr(layer, "weight_global_scale"):
-        overall = layer.weight_global_scale.copy_(generate_gparam(layer.weight.min(), layer.weight.max()))
+        global_scale = layer.weight_global_scale.copy_(generate_gparam(layer.weight.min(), layer.weight.max()))
     blocks = layer.weight.view(rows, shape[0] // rows, columns, -1)
-    scale, _ = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, overall)
+    scale, _ = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, global_scale)
     layer.weight_scale.copy_(scale.view_as(layer.weight_scale))
     compressor = ModelCompressor.from_pretrained_model(holder)
     compressor.compress_model(holder)
@@ -55,12 +55,12 @@ def test_compressed_tensors(tmp_path, scheme):
     compressed(scheme, (128, 128))[1].update_config(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     _, reference = write(tmp_path / "model", tiny(**SIZES), store, config)
-    # The tool rounds the 4-bit values that it decodes to bf16.
-    decoded = load_model(tmp_path / "model", weight_format="bf16")
+    # The tool rounds the 4-bit values that it dequantizes to bf16.
+    dequantized = load_model(tmp_path / "model", weight_format="bf16")
     torch.testing.assert_close(
-        decoded.state_dict(), reference.state_dict(), atol=0, rtol=2**-7 if "FP4" in scheme else 1e-6
+        dequantized.state_dict(), reference.state_dict(), atol=0, rtol=2**-7 if "FP4" in scheme else 1e-6
     )
-    reference.load_state_dict(decoded.state_dict())
+    reference.load_state_dict(dequantized.state_dict())
     assert len(assert_trains_like(tmp_path / "model", reference)) == 8
 
 
@@ -68,9 +68,9 @@ def test_modelopt_nvfp4(tmp_path):
     quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
 
     def store(key, shape):
-        codes, scale, overall = quantizer.quantize(one_layer(shape)[0].weight.data, 16)
-        values = codes.dequantize(torch.float32, scale=scale, double_scale=overall, block_sizes={-1: 16})
-        return {key: codes._quantized_data, f"{key}_scale": scale, f"{key}_scale_2": overall}, values
+        quantized, scale, global_scale = quantizer.quantize(one_layer(shape)[0].weight.data, 16)
+        values = quantized.dequantize(torch.float32, scale=scale, double_scale=global_scale, block_sizes={-1: 16})
+        return {key: quantized._quantized_data, f"{key}_scale": scale, f"{key}_scale_2": global_scale}, values
 
     _, reference = write(tmp_path, tiny(**SIZES), store, {"quant_method": "modelopt", "quant_algo": "NVFP4"})
     assert len(assert_trains_like(tmp_path, reference)) == 8
@@ -81,8 +81,8 @@ def test_modelopt_fp8(tmp_path, algorithm, axis):
     quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").FP8QTensor
 
     def store(key, shape):
-        codes, scale = quantizer.quantize(one_layer(shape)[0].weight.data, axis=axis)
-        return {key: codes._quantized_data, f"{key}_scale": scale.squeeze()}, codes.dequantize(scale=scale)
+        quantized, scale = quantizer.quantize(one_layer(shape)[0].weight.data, axis=axis)
+        return {key: quantized._quantized_data, f"{key}_scale": scale.squeeze()}, quantized.dequantize(scale=scale)
 
     _, reference = write(tmp_path, tiny(**SIZES), store, {"quant_method": "modelopt", "quant_algo": algorithm})
     assert len(assert_trains_like(tmp_path, reference)) == 8

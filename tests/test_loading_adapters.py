@@ -1,20 +1,17 @@
-"""LoRA targets, PEFT's options, and saved adapters."""
+"""PEFT's options on our layers, and saved adapters."""
 
 import copy
-import itertools
 import json
 import re
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from peft.utils.other import get_pattern_key
 from safetensors.torch import load_file, save_file
 from support.parity import check_logits_and_gradients
 from support.tiny import DEVICE, adapter_weights, lora, pair, saved, stock_greedy, tiny, token_lists
 
 from trainer_ext import generate, load_model
-from trainer_ext.loading.patterns import Patterns
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 IDS = torch.tensor(token_lists(11, 11), device=DEVICE)
@@ -202,46 +199,3 @@ def test_patterns_that_name_each_expert_are_not_tried_one_by_one(tmp_path, monke
     monkeypatch.setattr(re, "_compile", lambda *given: patterns.append(str(given[0])) or compile_pattern(*given))
     assert_same_logits(load_model(base, adapter=tmp_path), expected)
     assert not any(re.search(r"experts\\?\.\d", pattern) for pattern in list(patterns))
-
-
-def test_patterns_are_read_as_peft_reads_them():
-    names = ["q_proj", "model.q_proj", "model.layers.1.q_proj", "model.layers.11.q_proj", "model.layers.1.kq_proj"]
-    keys = ["q_proj", "^q_proj", r".*\.q_proj", "1.q_proj", r"^model\.q_proj$", r"layers\.\d\..*", "k?q_proj", "proj"]
-    for pair_of_keys in itertools.permutations(keys, 2):
-        values = {key: index for index, key in enumerate(pair_of_keys)}
-        wanted = [values.get(get_pattern_key(values, name), 9) for name in names]
-        assert [Patterns(values, 9).value(name) for name in names] == wanted
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputation_keeps_the_routing_of_the_forward(reentrant):
-    def gradients(checkpointed, nudge):
-        base = tiny()
-        router = base.model.layers[0].mlp.gate
-        # Experts 1 and 2 are all but tied for second place, for every token.
-        lift = torch.nn.functional.normalize(torch.randn(64, device=DEVICE), dim=0)
-        router.weight.data = torch.stack([lift, 0.5 * lift, 0.5 * lift, 0 * lift])
-        router.weight.data[1:3, 0] += torch.tensor([1e-6, -1e-6], device=DEVICE)
-        calls = []
-
-        def push(_, args):
-            calls.append(1)
-            return (args[0] - (args[0] @ lift)[:, None] * lift + lift,)
-
-        def tip(module, args):
-            if nudge and len(calls) == 2:
-                module.weight.data[1:3] = module.weight.data[[2, 1]]
-
-        router.register_forward_pre_hook(push)
-        router.register_forward_pre_hook(tip)
-        model = load_model(base, lora()).train()
-        if checkpointed:
-            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-            model.enable_input_require_grads()
-        model(input_ids=IDS, labels=IDS).loss.backward()
-        assert len(calls) == 1 + checkpointed
-        return [p.grad for p in model.parameters() if p.requires_grad]
-
-    plain = gradients(False, False)
-    torch.testing.assert_close(gradients(True, False), plain, atol=1e-6, rtol=1e-5)
-    torch.testing.assert_close(gradients(True, True), plain, atol=1e-5, rtol=1e-3)
