@@ -133,7 +133,10 @@ def with_columns(
 def _map_table(
     table: pyarrow.Table, indices: list[int], function: RowFunction, read: Features, written: Features, version: str
 ) -> pyarrow.Table:
-    """`version` only enters the fingerprint, which takes a function by its name and not by its code."""
+    """Apply `function` to each row of a batch.
+
+    `version` only enters the fingerprint, which takes a function by its name and not by its code.
+    """
     columns: dict[str, list[Any]] = {name: [] for name in written}
     for index, row in zip(indices, table.select(list(read)).to_pylist(), strict=True):
         new = function(read.decode_example(row), index)

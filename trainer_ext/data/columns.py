@@ -99,7 +99,7 @@ class RowConverter:
 
     @property
     def form(self) -> tuple[frozenset[str], bool | None]:
-        """Rows can be in one dataset only if this is equal."""
+        """The columns, and whether they hold chats. Rows can be in one dataset only if this is equal."""
         return frozenset(self.sources), self.is_chat
 
     @property
@@ -171,7 +171,7 @@ class RowConverter:
 
 
 def _refuse_weights(row: dict[str, Any], place: str) -> None:
-    """TRL's collator labels the rows that have images, and knows no weights."""
+    """Refuse `weight: 0` in a row with images: TRL's collator labels those, and knows no weights."""
     chats = [row[name] for name in CHAT_COLUMNS if isinstance(row.get(name), list)]
     if any(message.get("weight") == 0 for chat in chats for message in chat):
         raise InputError(f"{place}: `weight: 0` does not work with images. Put the context in a `prompt` column.")

@@ -90,9 +90,8 @@ def convert_dataset(dataset: AnyDataset, columns: Columns, name: str, num_proc: 
     if first is None:
         raise InputError(f"{name} is empty.")
     converter = columns.resolve(_without_nulls(first, features), f"{name}, row 1")
-    if "input_ids" in converter.sources or any(
-        holds_media(features.get(column)) for column in converter.sources.values()
-    ):
+    has_media = any(holds_media(features.get(column)) for column in converter.sources.values())
+    if "input_ids" in converter.sources or has_media:
         return dataset
     written = Features({name: Json() for name in converter.template_columns if name in first})
     for target, source in converter.sources.items():

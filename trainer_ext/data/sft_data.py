@@ -48,8 +48,8 @@ class RowTokenizer:
         eos_token = self.template.tokenizer.eos_token
         has_prompt = "prompt" in row and "completion" in row
         prompt = row["prompt"] if has_prompt else ""
-        ending = row["completion"] if has_prompt else row[self.text_field]
-        input_ids = self.template.tokenize_text(prompt + ending.removesuffix(eos_token) + eos_token)
+        completion = row["completion"] if has_prompt else row[self.text_field]
+        input_ids = self.template.tokenize_text(prompt + completion.removesuffix(eos_token) + eos_token)
         labels = list(input_ids)
         if has_prompt and self.completion_only:
             self._mask_prompt(labels, self.template.tokenize_text(prompt))

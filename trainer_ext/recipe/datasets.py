@@ -55,10 +55,13 @@ def load_datasets(recipe: Recipe, method: str) -> tuple[Data, Data | None]:
     if not evaluates:
         return train, None
     name = script.eval_dataset_name or script.dataset_name
-    return train, load(name, script.dataset_test_split) if name else evaluation
+    if name:
+        evaluation = load(name, script.dataset_test_split)
+    return train, evaluation
 
 
 def _columns(recipe: Recipe, method: str) -> Columns:
+    """Return the columns that the trainer and the built-in rewards read."""
     script = recipe.script
     sources = {"prompt": script.prompt_column}
     text_field = None
@@ -208,7 +211,9 @@ def _text_files(path: str, options: dict[str, object], split: str) -> list[TextF
     if not _is_plain_text(builder) or split not in builder.config.data_files:
         return None
     manager = datasets.DownloadManager()
-    suffix = ".json" if builder.name == "json" else ".tsv" if builder.config.sep == "\t" else ".csv"
+    suffix = ".json"
+    if builder.name == "csv":
+        suffix = ".tsv" if builder.config.sep == "\t" else ".csv"
     entries = [
         (local, redact_url(url), suffix)
         for url in builder.config.data_files[split]

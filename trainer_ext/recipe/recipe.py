@@ -32,6 +32,8 @@ _LORA_KEYS = {
 
 @dataclass
 class Script(trl.ScriptArguments):
+    """The keys of a recipe that belong to neither the trainer's config nor the model's."""
+
     adapter: str | None = None
     eval_dataset_name: str | None = None
     prompt_column: str | None = None
@@ -64,6 +66,8 @@ class DatasetSource(DatasetConfig):
 
 @dataclass
 class Mixture(trl.DatasetMixtureConfig):
+    """TRL's dataset mixture, checked before any data is read."""
+
     datasets: list[DatasetSource] = field(default_factory=list)
 
     def __post_init__(self) -> None:
