@@ -116,8 +116,8 @@ def test_a_layer_is_sharded_before_the_next_is_read(two_ranks, job):
 
 @needs_cpu
 def test_a_rollout_all_gathers_each_layer_once(two_ranks):
-    # Two layers, for each of two rollouts and for the probe of the model's attention.
-    assert two_ranks.result("grpo")["unshard_calls"] == 6
+    # Two layers, for each of two rollouts. The model is probed during the first.
+    assert two_ranks.result("grpo")["unshard_calls"] == 4
 
 
 @needs_cpu
