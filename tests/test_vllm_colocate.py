@@ -28,7 +28,7 @@ def test_the_engine_samples_from_each_steps_policy(tmp_path, temperature, sleeps
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("drops experts", "does not apply its experts"),
+        ("drops experts", "does not apply it to experts"),
         ("aborts", "ended with 'abort'"),
         ("other model", "colocated vLLM does not serve the trainer's policy"),
     ],

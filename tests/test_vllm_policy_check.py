@@ -12,7 +12,7 @@ from trainer_ext.errors import ServerError
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("drops experts", "does not apply its experts"),
+        ("drops experts", "does not apply it to experts"),
         ("other model", "does not serve the trainer's policy"),
         ("raw log-probs", "--logprobs-mode processed_logprobs"),
         ("no updates", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
@@ -38,7 +38,7 @@ def test_a_server_that_ignores_one_dense_target_is_named(tmp_path, dropped):
         for name, weight in trainer.model.named_parameters():
             if "lora_B" in name:
                 weight.data.zero_()
-        with pytest.raises(ServerError, match=f"apply its {dropped} part"):
+        with pytest.raises(ServerError, match=f"apply it to {dropped}"):
             trainer.train()
 
 

@@ -1,6 +1,6 @@
 """Find the linear layers whose weight a model's code reads itself, as a Mamba mixer does for its fused kernel.
 
-Such a read goes around the layer's forward, so it can neither decode a quantized weight nor add an adapter.
+Such a read goes around the layer's forward, so it can neither dequantize a weight nor add an adapter.
 """
 
 import dis

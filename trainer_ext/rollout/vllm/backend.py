@@ -1,4 +1,4 @@
-"""`use_vllm`: vLLM gets the adapter for each generation batch, once it has shown that it serves our policy."""
+"""The vLLM rollout backend. It syncs the LoRA adapter for each generation batch, after a check of vLLM's policy."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ def require_lora(peft_config: PeftConfig | None) -> None:
 
 
 class VLLMBackend:
-    """A `RolloutBackend`. The first process loads adapters into a server, and each has its own colocated engine."""
+    """A `RolloutBackend`. Rank 0 loads adapters into a server, or else each rank has a colocated engine."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class VLLMBackend:
 
     @contextmanager
     def same_policy(self) -> Iterator[None]:
-        """Within this, the adapter is sent at most once."""
+        """Sync the adapter at most once, over several generation batches."""
         if self._policy_scope:
             yield
             return
@@ -67,6 +67,7 @@ class VLLMBackend:
 
     @contextmanager
     def generation_batch(self, sample_prompt: Callable[[], list[int]]) -> Iterator[None]:
+        """Keep the current adapter loaded in vLLM. The first batch runs the policy check."""
         if self.policy_check is None:
             check = self._make_policy_check(tuple(sample_prompt()))
             check.run()
@@ -81,9 +82,10 @@ class VLLMBackend:
         self.vllm.complete(self.adapter_name, sequences, self.params, self.moe_layers)
 
     def finish_turns(self) -> None:
-        """The processes take their turns independently."""
+        """Do nothing: the ranks take their turns independently."""
 
     def check_mismatch(self, kl: float) -> None:
+        """Raise ServerError if a batch's KL shows that vLLM no longer serves the trainer's policy."""
         if kl < MAX_KL or self.policy_check is None:
             return
         if self.model.training and has_dropout(self.model):
@@ -94,13 +96,13 @@ class VLLMBackend:
 
     @contextmanager
     def _adapter_loaded(self) -> Iterator[str]:
-        """Write the adapter under `output_dir`, have vLLM load it, and give its name there."""
+        """Write the adapter under `output_dir`, have vLLM load it, and yield its `lora_name`."""
         is_colocated = isinstance(self.vllm, VLLMColocatedEngine)
-        sends = is_colocated or self.accelerator.is_main_process
+        syncs = is_colocated or self.accelerator.is_main_process
         name = ""
         with ExitStack() as stack:
-            with unsharded_adapter(self.model, sends):
-                if sends:
+            with unsharded_adapter(self.model, syncs):
+                if syncs:
                     self.output_dir.mkdir(parents=True, exist_ok=True)
                     folder = Path(stack.enter_context(TemporaryDirectory(prefix="for-vllm-", dir=self.output_dir)))
                     self._write_adapter(folder)
@@ -108,13 +110,14 @@ class VLLMBackend:
                     name = folder.name
             yield name if is_colocated else broadcast_object_list([name])[0]
             self.accelerator.wait_for_everyone()
-            if sends:
+            if syncs:
                 self.vllm.unload(name)
 
     def _write_adapter(self, folder: Path) -> None:
         base = self.model.get_base_model()
         write_for_vllm(base, self.model.peft_config["default"], base.name_or_path, folder)
-        for path in (folder, *folder.iterdir()):  # A server may run as another user.
+        # A server may run as another user, so the files get the permissions of `output_dir`.
+        for path in (folder, *folder.iterdir()):
             path.chmod(self.output_dir.stat().st_mode & (0o777 if path.is_dir() else 0o666))
 
     def _make_policy_check(self, prompt_ids: tuple[int, ...]) -> PolicyCheck:

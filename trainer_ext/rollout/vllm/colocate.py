@@ -3,7 +3,7 @@
 import inspect
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accelerate.utils.memory import clear_device_cache
 
@@ -11,9 +11,12 @@ from ...errors import ServerError
 from ..sequence import SamplingParams, Sequence
 from .protocol import sampling_fields, store_completion
 
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+
 
 class VLLMColocatedEngine:
-    """Has the methods of `VLLMServerClient`. `options` are those of `vllm.LLM`."""
+    """A `vllm.LLM`, made with `options`, behind the methods of `VLLMServerClient`."""
 
     title = "The colocated vLLM"
 
@@ -24,17 +27,17 @@ class VLLMColocatedEngine:
             options["enable_extensible_kv_cache"] = False  # It would cap torch's allocator for the trainer too.
         clear_device_cache()
         self.llm = LLM(enable_lora=True, distributed_executor_backend="external_launcher", **options)
-        self.sleeps = bool(options.get("enable_sleep_mode"))
+        self.sleep_mode = bool(options.get("enable_sleep_mode"))
         self.max_model_len = options.get("max_model_len") or math.inf
         self.num_loaded = 0
-        self.lora_requests: dict[str, Any] = {}
+        self.lora_requests: dict[str, LoRARequest] = {}
         self._sleep()
 
     def load(self, folder: Path) -> None:
         """Load an adapter under its folder's name. vLLM would not read a known id again, so each gets a new one."""
         from vllm.lora.request import LoRARequest
 
-        if self.sleeps:
+        if self.sleep_mode:
             clear_device_cache()  # vLLM cannot use what torch keeps from the update.
             self.llm.wake_up()
         self.num_loaded += 1
@@ -42,6 +45,7 @@ class VLLMColocatedEngine:
         self.llm.llm_engine.add_lora(self.lora_requests[folder.name])
 
     def unload(self, name: str) -> None:
+        """Unload an adapter. In sleep mode, that also frees the GPU memory for the update."""
         self.llm.llm_engine.remove_lora(self.lora_requests.pop(name).lora_int_id)
         self._sleep()
 
@@ -54,10 +58,12 @@ class VLLMColocatedEngine:
         import vllm
 
         # A tool's result can take a later turn's prompt past the limit. That turn stays empty, and ends the episode.
-        sequences = [each for each in sequences if len(each.prompt_ids) < self.max_model_len]
-        prompts = [{"prompt_token_ids": list(each.prompt_ids)} for each in sequences]
-        settings = [vllm.SamplingParams(**sampling_fields(each, params), detokenize=False) for each in sequences]
-        results = self.llm.generate(prompts, settings, lora_request=self.lora_requests[adapter], use_tqdm=False)
+        sequences = [sequence for sequence in sequences if len(sequence.prompt_ids) < self.max_model_len]
+        prompts = [{"prompt_token_ids": list(sequence.prompt_ids)} for sequence in sequences]
+        vllm_params = [
+            vllm.SamplingParams(**sampling_fields(sequence, params), detokenize=False) for sequence in sequences
+        ]
+        results = self.llm.generate(prompts, vllm_params, lora_request=self.lora_requests[adapter], use_tqdm=False)
         for sequence, result in zip(sequences, results, strict=True):
             try:
                 (output,) = result.outputs
@@ -69,5 +75,5 @@ class VLLMColocatedEngine:
                 raise ServerError(f"{self.title} gave no usable completion: {error!r}.") from error
 
     def _sleep(self) -> None:
-        if self.sleeps:
+        if self.sleep_mode:
             self.llm.sleep(level=1)  # Level 2 would discard the weights, and nobody sends them again.

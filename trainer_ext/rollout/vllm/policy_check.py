@@ -1,4 +1,4 @@
-"""Check that vLLM serves the trainer's policy: the same base, and every part of the adapter."""
+"""Check that vLLM serves the trainer's policy: the same base, and the adapter on every target module."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,15 +20,16 @@ from ...scoring.forward import ScoringOptions, score_completions
 from ...scoring.mismatch import token_kl
 from ..sequence import Sequence, derive_seed
 
+# 256 sampled tokens steady the mean KL at little cost. The prompt is cut to four times the completion.
 PROBE_SEQUENCES = 8
 PROBE_TOKENS = 32
 MAX_KL = 0.05  # Rounding gives about 0.002 between vLLM and a trainer.
 MIN_EFFECT = 0.1  # A perturbation must move the mean log-prob by this, plus four times the rounding noise.
-NOISE_SCALES = [2.0**power for power in range(-8, 8)]
+NOISE_SCALES = [2.0**power for power in range(-8, 8)]  # The smallest that has the effect is used.
 
 
 class Probe(NamedTuple):
-    """A prompt with each of vLLM's completions, and its log-probs of those."""
+    """The prompt with each of vLLM's completions, and vLLM's log-probs of the completions' tokens."""
 
     input_ids: Tensor
     logprobs: Tensor
@@ -36,7 +37,13 @@ class Probe(NamedTuple):
 
 @dataclass
 class PolicyCheck:
-    """`complete` has vLLM complete sequences with the model's current adapter. Every process makes every call."""
+    """Compares vLLM's log-probs with the trainer's. Every rank must make every call.
+
+    Attributes:
+        title: What the errors call the server or the engine.
+        advice: What the error for a high KL tells the user to do.
+        complete: Has vLLM complete sequences with the model's current adapter.
+    """
 
     model: PeftModel
     title: str
@@ -51,7 +58,7 @@ class PolicyCheck:
         unperturbed = self._logprobs(probe)
         min_effect = MIN_EFFECT + 4 * (unperturbed - probe.logprobs).abs().mean()
         scales = {}
-        for target in self._factors():
+        for target in self._lora_b_weights():
             for scale in NOISE_SCALES:
                 with self._perturbed({target: scale}):
                     if (self._logprobs(probe) - unperturbed).abs().mean() >= min_effect:
@@ -69,7 +76,7 @@ class PolicyCheck:
                 error_if_applied = self._error(probe)
             if error_if_applied >= self._error(probe) / 2:
                 raise ServerError(
-                    f"{self.title} loads the adapter and does not apply its {target} part. That version or backend"
+                    f"{self.title} loads the adapter and does not apply it to {target}. That version or backend"
                     " lacks LoRA there for this model. Leave it out of the LoRA targets, or leave `use_vllm` out."
                 )
 
@@ -80,32 +87,34 @@ class PolicyCheck:
         return probe
 
     def require_kl(self, kl: float) -> None:
+        """Raise if `kl` is over the limit, or NaN."""
         if not kl < MAX_KL:
             raise ServerError(
                 f"{self.title} does not serve the trainer's policy: their KL is {kl:.3g}, and the limit is {MAX_KL}."
                 f" {self.advice}"
             )
 
-    def _factors(self) -> dict[str, list[Tensor]]:
-        """Return this process's part of each LoRA B, by target module."""
-        factors = defaultdict(list)
+    def _lora_b_weights(self) -> dict[str, list[Tensor]]:
+        """Return this rank's shard of each LoRA B, by target module."""
+        weights = defaultdict(list)
         for name, layer in self.model.named_modules():
             if isinstance(layer, LoraLayer) and "default" in layer.lora_B:
                 weight = layer.lora_B["default"].weight.detach()
                 target = name.replace(".base_layer", "").rpartition(".")[2]
-                factors[target].append(weight.to_local() if is_sharded(weight) else weight)
-        return factors
+                weights[target].append(weight.to_local() if is_sharded(weight) else weight)
+        return weights
 
     @contextmanager
     def _perturbed(self, scales: dict[str, float]) -> Iterator[None]:
-        factors = self._factors()
+        """Add Gaussian noise of the given scale to each target's LoRA B, and restore it afterwards."""
+        weights = self._lora_b_weights()
         with ExitStack() as stack:
             for target, scale in scales.items():
                 generator = torch.Generator().manual_seed(0)
-                for factor in factors[target]:
-                    original = factor.to("cpu", copy=True)
-                    stack.callback(factor.copy_, original)
-                    factor.copy_(original + scale * torch.randn(original.shape, generator=generator))
+                for weight in weights[target]:
+                    original = weight.to("cpu", copy=True)
+                    stack.callback(weight.copy_, original)
+                    weight.copy_(original + scale * torch.randn(original.shape, generator=generator))
             yield
 
     def _probe(self) -> Probe:
@@ -122,11 +131,12 @@ class PolicyCheck:
         return Probe(input_ids, torch.tensor([sequence.logprobs[:length] for sequence in sequences]))
 
     def _error(self, probe: Probe) -> Tensor:
+        """Return the mean absolute difference between the trainer's log-probs and vLLM's."""
         return (self._logprobs(probe) - probe.logprobs).abs().mean()
 
     @torch.no_grad()
     def _logprobs(self, probe: Probe) -> Tensor:
-        """Score a probe. FSDP needs every process for a forward, and all take the first one's result."""
+        """Return the trainer's log-probs of a probe. FSDP needs every rank for a forward, and all take rank 0's."""
         options = ScoringOptions(temperature=self.temperature, pack=False)
         mask = torch.ones_like(probe.input_ids)
         training = self.model.training

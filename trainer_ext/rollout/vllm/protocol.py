@@ -10,6 +10,8 @@ from torch import Tensor
 from ...layers.forward_batch import UNFORCED
 from ..sequence import SamplingParams, Sequence
 
+MIN_LOGIT_BIAS = -100  # The lowest that the OpenAI API, and so vLLM, takes.
+
 
 def logprobs_mode(params: SamplingParams) -> str:
     """Return the mode in which vLLM's log-probs are those of the full distribution at our temperature."""
@@ -32,7 +34,7 @@ def sampling_fields(sequence: Sequence, params: SamplingParams) -> dict[str, Any
         "ignore_eos": True,
         "stop_token_ids": list(params.stop_token_ids),
         "logprobs": 0,
-        "logit_bias": dict.fromkeys(params.suppress_token_ids, -100) or None,
+        "logit_bias": dict.fromkeys(params.suppress_token_ids, MIN_LOGIT_BIAS) or None,
     }
 
 
@@ -51,15 +53,17 @@ def store_completion(
     sequence.logprobs = list(logprobs)
     sequence.finish_reason = "stop" if finish_reason == "stop" else "length"
     # Routes that do not cover the sequence cannot be matched with its positions.
-    if not moe_layers or routes is None or len(routes) < len(sequence.prompt_ids) + len(sequence.output_ids) - 1:
+    num_routed_tokens = len(sequence.prompt_ids) + len(sequence.output_ids) - 1  # The last token has had no forward.
+    if not moe_layers or routes is None or len(routes) < num_routed_tokens:
         return
-    new = _recorded_routes(torch.from_numpy(routes[sum(map(len, sequence.routes)) :, moe_layers].astype(np.int16)))
-    if (new != UNFORCED).any():
-        sequence.routes.append(new)
+    num_known = sum(map(len, sequence.routes))
+    new_routes = _mask_unrecorded(torch.from_numpy(routes[num_known:, moe_layers].astype(np.int16)))
+    if (new_routes != UNFORCED).any():
+        sequence.routes.append(new_routes)
 
 
-def _recorded_routes(routes: Tensor) -> Tensor:
-    """Leave to the router the tokens that vLLM did not record.
+def _mask_unrecorded(routes: Tensor) -> Tensor:
+    """Mark as `UNFORCED` the tokens whose routes vLLM did not record, which leaves them to the router.
 
     It returns zeros for them, as with an MoE backend that has no capture. No router picks one expert twice.
     """

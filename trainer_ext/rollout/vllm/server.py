@@ -1,4 +1,4 @@
-"""Rollouts from `vllm serve`, over its HTTP interface. TRL's client sends only whole weights, and never times out."""
+"""Rollouts from `vllm serve`, over its HTTP interface. TRL's client sends only full weights, and never times out."""
 
 import base64
 import io
