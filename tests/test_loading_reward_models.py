@@ -3,10 +3,10 @@
 import pytest
 from peft import LoraConfig, get_peft_model
 from support.checkpoints import edit_config
-from support.tiny import logged, prompts, saved, settings, tiny
+from support.tiny import logged, lora, prompts, saved, settings, tiny
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from trainer_ext import GRPOConfig, GRPOTrainer
+from trainer_ext import GRPOConfig, GRPOTrainer, load_model
 from trainer_ext.cli.main import main
 from trainer_ext.errors import InputError
 from trainer_ext.loading.reward_models import check_reward_models
@@ -40,6 +40,14 @@ def test_a_classifier_gives_rewards():
     trainer = GRPOTrainer("judge", "classifier", config, prompts())
     trainer.train()
     assert logged(trainer, "rewards/classifier/std")[0] > 0
+
+
+def test_the_policys_saved_adapter_does_not_reach_the_reward_model():
+    load_model("judge", lora(target_parameters=None)).save_pretrained("adapter")
+    config = GRPOConfig(**settings("out"), num_generations=2, model_init_kwargs={"adapter": "adapter"})
+    trainer = GRPOTrainer("judge", "classifier", config, prompts())
+    assert not any("lora_" in name for name, _ in trainer.reward_funcs[0].named_parameters())
+    assert trainer.args.model_init_kwargs["adapter"] == "adapter"
 
 
 def test_a_recipe_is_refused_before_the_policy_loads(capsys):

@@ -56,7 +56,11 @@ def _e2m1_to_fp32(data: Tensor) -> Tensor:
 
 
 def quantize(matrices: Tensor, format: str, parts: int = 1) -> Weight:
-    """Quantize [E, N, K], rounding to nearest. The work space is several fp32 copies of the input."""
+    """Quantize [E, N, K], rounding to nearest. The workspace is several fp32 copies of the input.
+
+    CUDA divides by a Python scalar through its reciprocal. The scales do so on every device, so that an export on the
+    CPU gets the bytes that were trained on.
+    """
     values = matrices.float().unflatten(1, (parts, -1))
     if format == "fp8":
         return _quantize_fp8(values)
@@ -69,7 +73,7 @@ def _quantize_fp8(values: Tensor) -> Weight:
     block_n, block_k = SCALE_BLOCKS["fp8"]
     padded = pad(values, (0, -k % block_k, 0, -part_rows % block_n))
     blocks = padded.unflatten(3, (-1, block_k)).unflatten(2, (-1, block_n))
-    scale = _one_if_zero(blocks.abs().amax((3, 5), keepdim=True) / E4M3_MAX)
+    scale = _one_if_zero(blocks.abs().amax((3, 5), keepdim=True) * (1 / E4M3_MAX))
     quantized = (blocks / scale).clamp_(-E4M3_MAX, E4M3_MAX).to(E4M3).view(torch.uint8)
     data = quantized.flatten(4, 5).flatten(2, 3)[:, :, :part_rows, :k].flatten(1, 2).contiguous()
     return Weight(data, "fp8", scale.squeeze((3, 5)).flatten(1, 2), None, SCALE_BLOCKS["fp8"], parts)
@@ -85,12 +89,12 @@ def _quantize_fp4(values: Tensor, format: str) -> Weight:
     amax = groups.abs().amax(-1)
     global_scale = None
     if format == "nvfp4":
-        global_scale = _one_if_zero(amax.amax((2, 3)) / (E2M1_MAX * E4M3_MAX))
-        e4m3_scale = (amax / E2M1_MAX / global_scale[..., None, None]).clamp(max=E4M3_MAX).to(E4M3)
+        global_scale = _one_if_zero(amax.amax((2, 3)) * (1 / (E2M1_MAX * E4M3_MAX)))
+        e4m3_scale = (amax * (1 / E2M1_MAX) / global_scale[..., None, None]).clamp(max=E4M3_MAX).to(E4M3)
         scale = e4m3_scale.float() * global_scale[..., None, None]
         stored_scale = e4m3_scale.view(torch.uint8)
     else:
-        exponent = (amax / E2M1_MAX).log2().ceil().clamp(-126, 127)
+        exponent = (amax * (1 / E2M1_MAX)).log2().ceil().clamp(-126, 127)
         scale = torch.exp2(exponent)
         stored_scale = (exponent + E8M0_BIAS).to(torch.uint8)
     scaled = (groups / _one_if_zero(scale)[..., None]).flatten(-2).flatten(1, 2)

@@ -63,9 +63,14 @@ class ModelSetup(Trainer):
         quiet = _NotAlreadyInstantiated()
         if by_name:
             trl_logger.addFilter(quiet)
+        # TRL loads reward models with these options too, and the adapter is the policy's alone.
+        init_kwargs = args.model_init_kwargs
+        if init_kwargs and "adapter" in init_kwargs:
+            args.model_init_kwargs = {key: value for key, value in init_kwargs.items() if key != "adapter"}
         try:
             init(self, **{**given, "model": model, "peft_config": config})
         finally:
+            args.model_init_kwargs = init_kwargs
             trl_logger.removeFilter(quiet)
 
         patch_model(self.model, 0.0 if getattr(args, "disable_dropout", False) else dropout)
