@@ -1,6 +1,8 @@
-"""Imports point down, and everything imported is declared."""
+"""Imports point down, everything imported is declared, and only `models/` names a model family."""
 
+import ast
 import graphlib
+import re
 import sys
 import tomllib
 
@@ -8,6 +10,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from support.source import ROOT, modules
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from trainer_ext.models.specs import SPECS
 
 # A part may import itself, the parts on its own line, and those on later lines.
 LAYERS = [
@@ -107,3 +112,27 @@ def test_every_package_is_installed():
     setuptools = PYPROJECT["tool"]["setuptools"]
     packages = {module.package for module in modules().values()} | set(setuptools["package-dir"])
     assert set(setuptools["packages"]) == packages
+
+
+def code_words(module):
+    """Yield each name and string of a module's code. Comments and docstrings may give a family as an example."""
+    docstrings = {node.value for node in ast.walk(module.tree) if isinstance(node, ast.Expr)}
+    for node in ast.walk(module.tree):
+        if node not in docstrings:
+            yield from ((node, value) for _, value in ast.iter_fields(node) if isinstance(value, str))
+
+
+def test_only_the_models_package_names_a_family():
+    # A make's name without its version, so that `Qwen3Moe`, `gpt-oss` and `gemma4_text` are all found.
+    makes = {re.sub(r"(_v)?\d.*|_h$", "", family) for family in SPECS} | {"granite", "gemma", "minimax", "kimi"}
+    make = re.compile("|".join(name.replace("_", "[-_]?") for name in makes), re.IGNORECASE)
+    # Short types such as `opt` and `clip` are ordinary words too.
+    model_types = {name for name in CONFIG_MAPPING_NAMES if re.search(r"[\d_]|moe", name)}
+    named = [
+        f"{module.place(node)}: {word[:80]}"
+        for module in modules().values()
+        if part_of(module.name) != "models"
+        for node, word in code_words(module)
+        if make.search(word) or word in model_types
+    ]
+    assert not named, "\n".join(named)
