@@ -15,41 +15,81 @@ from trainer_ext.platforms.device import default_device
 DEVICE = default_device()
 VOCABULARY = 96
 COMMON = {
-    "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096, "pad_token_id": 0,
-    "eos_token_id": 1, "bos_token_id": 2, "initializer_range": 0.08, "tie_word_embeddings": False,
-}  # fmt: skip
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "pad_token_id": 0,
+    "eos_token_id": 1,
+    "bos_token_id": 2,
+    "initializer_range": 0.08,
+    "tie_word_embeddings": False,
+}
 ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
 GROUPED = {**ROUTED, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "n_shared_experts": 1}
 LINEAR = {
-    **ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32, "head_dim": 16, "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    **ROUTED,
+    "num_experts": 4,
+    "shared_expert_intermediate_size": 32,
+    "head_dim": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
     "layer_types": ["linear_attention", "full_attention"],
-}  # fmt: skip
+}
 FAMILIES = {
     "qwen3_moe": {**ROUTED, "num_experts": 4, "head_dim": 16, "norm_topk_prob": True},
     "qwen2_moe": {**ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 32},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 12},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 0.7,
-                   "attention_multiplier": 0.2},
+    "granitemoe": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "logits_scaling": 0.7,
+        "attention_multiplier": 0.2,
+    },
     "glm4_moe": {**GROUPED, "first_k_dense_replace": 1, "head_dim": 16, "num_hidden_layers": 3},
     "deepseek_v3": {
-        **GROUPED, "first_k_dense_replace": 1, "num_hidden_layers": 3, "num_key_value_heads": 4, "kv_lora_rank": 32,
-        "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16,
+        **GROUPED,
+        "first_k_dense_replace": 1,
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
     },
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 6,
-                "intermediate_size": 96},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "sliding_window": 6,
+        "intermediate_size": 96,
+    },
     "qwen3_next": LINEAR,
-    "qwen3_5_moe_text": {**LINEAR, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4,
-                         "mrope_section": [1, 1, 0]}},
+    "qwen3_5_moe_text": {
+        **LINEAR,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
+    },
     "nemotron_h": {
-        **GROUPED, "layers_block_type": ["mamba", "moe", "attention"], "num_hidden_layers": 3, "head_dim": 16,
-        "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 1, "chunk_size": 16,
+        **GROUPED,
+        "layers_block_type": ["mamba", "moe", "attention"],
+        "num_hidden_layers": 3,
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 1,
+        "chunk_size": 16,
         "moe_shared_expert_intermediate_size": 32,
     },
     "llama": {},
-}  # fmt: skip
+}
 TEMPLATE = (
     "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} <eos> {% endfor %}"
     "{% if add_generation_prompt %}w4 {% endif %}"
@@ -144,10 +184,19 @@ def even_share(completion_ids, **_):
 
 def settings(folder, **changes):
     return {
-        "output_dir": str(folder), "max_steps": 3, "learning_rate": 1e-2, "per_device_train_batch_size": 4,
-        "logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "bf16": False,
-        "use_cpu": DEVICE.type == "cpu", "dataloader_pin_memory": False, **changes,
-    }  # fmt: skip
+        "output_dir": str(folder),
+        "max_steps": 3,
+        "learning_rate": 1e-2,
+        "per_device_train_batch_size": 4,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "bf16": False,
+        "use_cpu": DEVICE.type == "cpu",
+        "dataloader_pin_memory": False,
+        **changes,
+    }
 
 
 def logged(trainer, key):
