@@ -1,0 +1,339 @@
+"""The names, settings, flags, metrics and JSON keys that users rely on.
+
+Add a new one here. To remove or rename one breaks scripts and dashboards, and needs an entry in the changelog.
+"""
+
+import inspect
+import json
+import re
+from dataclasses import fields
+
+import pytest
+import trl
+from support.runs import grpo, sft
+from support.tiny import saved, tiny
+
+import trainer_ext
+from trainer_ext.cli.main import main
+from trainer_ext.evaluation.gate import Gate
+from trainer_ext.recipe.recipe import METHODS, Mixture
+from trainer_ext.recipe.rewards import BUILT_IN_REWARDS
+from trainer_ext.rollout.options import SUPPORTED
+
+OUR_NAMES = {
+    "GRPOConfig",
+    "GRPOTrainer",
+    "ModelConfig",
+    "SFTConfig",
+    "SFTTrainer",
+    "apply_safe_defaults",
+    "generate",
+    "load_model",
+}
+TRLS_NAMES = {
+    "DatasetMixtureConfig",
+    "ScriptArguments",
+    "TrlParser",
+    "get_dataset",
+    "get_peft_config",
+    "get_quantization_config",
+}
+PARAMETERS = {
+    "load_model": [
+        "name_or_model",
+        "peft_config=None",
+        "adapter=None",
+        "weight_format='auto'",
+        "fp8_activations=None",
+        "**from_pretrained_kwargs",
+    ],
+    "generate": ["model", "prompt_ids", "generation_config=None", "**overrides"],
+    "apply_safe_defaults": ["weight_format='fp8'"],
+}
+GENERATION_OPTIONS = {
+    "do_sample",
+    "eos_token_id",
+    "max_length",
+    "max_new_tokens",
+    "min_new_tokens",
+    "min_p",
+    "num_return_sequences",
+    "repetition_penalty",
+    "suppress_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+}
+
+# The settings that TRL lacks or gives another default, with our default.
+SHARED_SETTINGS = {
+    "expert_parallel_size": 1,
+    "fp8_activations": None,
+    "kv_cache_dtype": "auto",
+    "layer_graphs": True,
+    "routing_replay": True,
+    "use_cpu": None,
+    "weight_format": "auto",
+}
+SETTINGS = {
+    "SFTConfig": {**SHARED_SETTINGS, "max_length": None},
+    "GRPOConfig": {**SHARED_SETTINGS, "vllm_importance_sampling_mode": "token_truncate"},
+    "ModelConfig": {"dtype": None, "lora_dropout": 0.0},
+}
+
+# Besides the settings of the configs, and the keys of TRL's script arguments and data set mixtures.
+SHARED_RECIPE_KEYS = {
+    "adapter",
+    "answer_column",
+    "env",
+    "eval_dataset_name",
+    "num_processes",
+    "prompt_as_chat",
+    "prompt_column",
+    "resume_from_checkpoint",
+    "system_prompt",
+}
+RECIPE_KEYS = {
+    "sft": SHARED_RECIPE_KEYS,
+    "grpo": SHARED_RECIPE_KEYS | {"reward_funcs", "reward_model_name_or_path", "tools"},
+}
+REWARDS = {
+    "accuracy_reward",
+    "final_number_reward",
+    "get_soft_overlong_punishment",
+    "reasoning_accuracy_reward",
+    "think_format_reward",
+}
+GATE_KEYS = {
+    "apply_chat_template",
+    "backend",
+    "fewshot_as_multiturn",
+    "gen_kwargs",
+    "include_path",
+    "kv_cache_dtype",
+    "limit",
+    "max_model_len",
+    "model_name",
+    "num_fewshot",
+    "rtol",
+    "tasks",
+    "trust_remote_code",
+    "weight_format",
+}
+
+WEIGHT_FORMAT = "--weight-format {auto,bf16,fp8,nvfp4,mxfp4}"
+FLAGS = {
+    "grpo": {"--config"},
+    "sft": {"--config"},
+    "doctor": {
+        "--capability",
+        "--completions",
+        "--device",
+        "--json",
+        "--lora-rank",
+        "--memory",
+        "--model",
+        "--platform {cuda,rocm,xpu,cpu}",
+        "--ranks",
+        "--tokens",
+        WEIGHT_FORMAT,
+    },
+    "tune": {"--model", "--ranks", WEIGHT_FORMAT},
+    "eval": {"--adapter", "--config", "--config-list-file", "--output", "--trust-remote-code"},
+    "export": {
+        "--adapter",
+        "--dtype {auto,float32}",
+        "--model",
+        "--output",
+        "--to {vllm,merged}",
+        "--trust-remote-code",
+        WEIGHT_FORMAT,
+    },
+}
+
+SHARED_METRICS = {
+    "aux_loss",
+    "entropy",
+    "epoch",
+    "grad_norm",
+    "learning_rate",
+    "loss",
+    "num_tokens",
+    "peak_memory_gib",
+    "step",
+    "update/seconds",
+    "update/skipped",
+}
+METRICS = {
+    "sft": SHARED_METRICS | {"mean_token_accuracy"},
+    "grpo": SHARED_METRICS
+    | {
+        "clip_ratio/high_max",
+        "clip_ratio/high_mean",
+        "clip_ratio/low_mean",
+        "clip_ratio/low_min",
+        "clip_ratio/region_mean",
+        "completions/clipped_ratio",
+        "completions/max_length",
+        "completions/max_terminated_length",
+        "completions/mean_length",
+        "completions/mean_terminated_length",
+        "completions/min_length",
+        "completions/min_terminated_length",
+        "experts/max_load_over_mean",
+        "frac_reward_zero_std",
+        "mismatch/kl",
+        "mismatch/max_logprob_gap",
+        "mismatch/routing_flips",
+        "reward",
+        "reward_std",
+        "rewards/even_share/mean",
+        "rewards/even_share/std",
+        "rewards/seconds",
+        "rollout/seconds",
+        "rollout/tokens_per_second",
+        "sampling/frac_modified_importance_sampling_ratio",
+        "sampling/importance_sampling_ratio/max",
+        "sampling/importance_sampling_ratio/mean",
+        "sampling/importance_sampling_ratio/min",
+        "sampling/raw_importance_sampling_ratio/max",
+        "sampling/raw_importance_sampling_ratio/mean",
+        "sampling/raw_importance_sampling_ratio/min",
+        "sampling/sampling_logp_difference/max",
+        "sampling/sampling_logp_difference/mean",
+        "step_time",
+    },
+}
+
+VERSIONS = {"accelerate", "peft", "torch", "transformers", "trainer-ext", "triton", "trl"}
+RUN_KEYS = {"arguments", "backend", "device", "env", "model", "processes", "versions", "weight_format"}
+# By the path to an object in the report.
+DOCTOR_KEYS = {
+    (): {
+        "capability",
+        "device",
+        "env",
+        "env_reasons",
+        "formats",
+        "memory_gib",
+        "model",
+        "platform",
+        "tables",
+        "user_tables",
+        "versions",
+    },
+    ("versions",): VERSIONS,
+    ("formats",): {"bf16", "fp8", "mxfp4", "nvfp4"},
+    ("formats", "fp8"): {"backend", "reason"},
+    ("tables",): {"dense N=32,K=64", "dense N=64,K=64", "experts"},
+    ("tables", "experts"): {"file", "match"},
+    ("model",): {
+        "adapters_gib",
+        "fast_paths",
+        "fits",
+        "kv_cache_gib",
+        "name",
+        "optimizer_gib",
+        "ranks",
+        "total_gib",
+        "weight_format",
+        "weights_gib",
+        "work_space_gib",
+    },
+    ("model", "fast_paths"): {
+        "fused MoE",
+        "fused QK norm + RoPE",
+        "fused add + RMSNorm",
+        "fused router",
+        "packed update",
+        "paged KV cache",
+        "piecewise CUDA graphs",
+    },
+    ("model", "fast_paths", "fused MoE"): {"enabled", "reason"},
+}
+TRAINERS = {"sft": sft, "grpo": grpo}
+
+
+def defaults(config_class):
+    return {field.name: field.default for field in fields(config_class)}
+
+
+def usage(capsys, *command):
+    with pytest.raises(SystemExit):
+        main([*command, "--help"])
+    return " ".join(capsys.readouterr().out.partition("\n\n")[0].split())
+
+
+def test_the_package_exports_these_names():
+    assert set(trainer_ext.__all__) == OUR_NAMES | TRLS_NAMES
+    assert {
+        name for name in trainer_ext.__all__ if getattr(trainer_ext, name) is getattr(trl, name, None)
+    } == TRLS_NAMES
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_function_takes_these_parameters(name):
+    parameters = inspect.signature(getattr(trainer_ext, name)).parameters.values()
+    assert [str(parameter.replace(annotation=parameter.empty)) for parameter in parameters] == PARAMETERS[name]
+
+
+def test_generate_takes_these_options():
+    assert SUPPORTED == GENERATION_OPTIONS
+
+
+def test_generate_returns_these_fields():
+    out = trainer_ext.generate(trainer_ext.load_model(tiny()), [[5]], max_new_tokens=1, seed=0, kv_cache_dtype="auto")
+    assert {name for name in dir(out) if not name.startswith("_")} == {"completion_ids", "logprobs"}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_config_is_trls_with_these_settings(name):
+    assert defaults(getattr(trainer_ext, name)) == defaults(getattr(trl, name)) | SETTINGS[name]
+
+
+@pytest.mark.parametrize("method", RECIPE_KEYS)
+def test_a_recipe_takes_trls_keys_and_these(method):
+    _, script_class = METHODS[method]
+    trls_keys = {*defaults(trl.ScriptArguments), *defaults(trl.DatasetMixtureConfig)}
+    assert {*defaults(script_class), *defaults(Mixture)} == trls_keys | RECIPE_KEYS[method]
+
+
+def test_a_recipe_can_name_these_rewards():
+    assert set(BUILT_IN_REWARDS) == REWARDS
+
+
+def test_a_gate_takes_these_keys():
+    assert set(defaults(Gate)) == GATE_KEYS
+
+
+def test_the_command_has_these_subcommands(capsys):
+    assert set(re.search(r"\{(.*?)\}", usage(capsys))[1].split(",")) == set(FLAGS)
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_subcommand_takes_these_flags(command, capsys):
+    assert set(re.findall(r"--[\w-]+(?: \{.*?\})?", usage(capsys, command))) == FLAGS[command]
+
+
+@pytest.mark.parametrize("method", METRICS)
+def test_a_step_logs_these_metrics(method, tmp_path):
+    trainer = TRAINERS[method](tmp_path, max_steps=1)
+    trainer.train()
+    assert set(trainer.state.log_history[0]) == METRICS[method]
+
+
+def test_run_json_has_these_keys(tmp_path):
+    sft(tmp_path, max_steps=1).train()
+    record = json.loads((tmp_path / "run.json").read_bytes())
+    assert set(record) == RUN_KEYS
+    assert set(record["versions"]) == VERSIONS
+    assert set(record["device"]) == {"capability", "name", "platform"}
+
+
+@pytest.mark.parametrize("path", DOCTOR_KEYS, ids=lambda path: ".".join(path) or "top")
+def test_doctors_json_has_these_keys(path, tmp_path, capsys):
+    assert main(["doctor", "--json", "--device", "NVIDIA H200", "--model", saved(tmp_path / "model")]) == 0
+    entry = json.loads(capsys.readouterr().out)
+    for key in path:
+        entry = entry[key]
+    assert set(entry) == DOCTOR_KEYS[path]
