@@ -84,6 +84,12 @@ def test_loading_logs_the_fast_paths_once_and_warns_of_nothing(caplog):
         ("input_layernorm", subclass, "before", "adds with the norms, because the norms are adapted or replaced"),
         ("input_layernorm", hook, "before", "RMSNorms are not fused"),
         ("input_layernorm", hook, "after", "adds with the norms, because the layers or their norms have hooks"),
+        ("input_layernorm", forward, "before", "RMSNorms are not fused"),
+        ("self_attn.q_norm", forward, "before", "QK norm and RoPE are not fused"),
+        ("self_attn.q_norm", forward, "after", "QK norm and RoPE are not fused"),
+        ("self_attn.q_norm", hook, "after", "QK norm and RoPE are not fused"),
+        ("self_attn.o_proj", forward, "before", "LoRA is not fused"),
+        ("self_attn.o_proj", hook, "before", "LoRA is not fused"),
         ("mlp.gate", forward, "before", "fused router (its modules already have another forward"),
         ("mlp.gate", subclass, "before", "fused router (its modules are not transformers' own"),
     ],
@@ -115,6 +121,21 @@ def test_a_change_around_a_fusion_takes_effect_with_no_warning(path, change, whe
     check_rollout(ours, stock)
     check_update(ours, stock)
     assert warnings(caplog) == []
+
+
+@pytest.mark.parametrize("change", [forward, subclass, hook])
+def test_a_changed_mla_expansion_is_not_absorbed_and_says_so(change, caplog):
+    check_rollout(*changed_pair("self_attn.kv_b_proj", change, "before", "deepseek_v3"))
+    assert "The KV cache holds expanded keys and values" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["mlp", "mlp.experts"])
+def test_a_forward_that_could_skip_the_experts_adapters_is_removed_and_says_so(path, caplog):
+    model = tiny()
+    forward(submodule(model, path))
+    ours = load_model(model, lora())
+    check_update(ours, with_adapter_of(ours, tiny()))
+    assert "is removed: it could skip the adapters" in caplog.text
 
 
 def test_an_activation_that_is_not_fused_is_right_and_says_so(caplog):

@@ -13,7 +13,7 @@ from ..kernels.rope_ref import QKNorm
 from ..log import log_once
 from ..platforms import ops
 from .forward_batch import current_batch
-from .overrides import HFModule
+from .overrides import HFModule, can_bypass
 from .rms_norm import RMSNorm
 
 # From query, key and value to the output, all [tokens, heads, head_dim].
@@ -89,7 +89,8 @@ def _attention_function(
         if module.config._attn_implementation != "sdpa":
             log_once("QK norm and RoPE are not fused on unpacked batches, because `attn_implementation` is not sdpa.")
             return None
-    if not all(type(norm) is RMSNorm and not norm.weight.requires_grad for norm in _qk_norms(module)):
+    norms = _qk_norms(module)
+    if not all(type(norm) is RMSNorm and can_bypass(norm) and not norm.weight.requires_grad for norm in norms):
         log_once("QK norm and RoPE are not fused, because the norms are trained, adapted or hooked.")
         return None
     options = {name: value for name, value in kwargs.items() if name != "position_embeddings"}

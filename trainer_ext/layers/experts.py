@@ -113,8 +113,8 @@ def use_our_experts(model: nn.Module, activation_of: Callable[[nn.Module], Activ
         module.kernel_activation = activation_of(module)
         # A Hub kernel in place of a block's forward would read the weights itself, and skip the adapters.
         for owner in (module, moe_block(model, name)):
-            if not hasattr(owner, "_hf_hook"):
-                vars(owner).pop("forward", None)
+            if not hasattr(owner, "_hf_hook") and vars(owner).pop("forward", None):
+                log_once(f"The forward that was set on {type(owner).__name__} is removed: it could skip the adapters.")
 
 
 def moe_block(model: nn.Module, experts_name: str) -> nn.Module:

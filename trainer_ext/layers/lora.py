@@ -17,6 +17,7 @@ from ..log import log_once
 from .experts import IMPLEMENTATION, expert_group_of, is_experts, weight_names
 from .forward_batch import current_batch
 from .linear import Linear
+from .overrides import can_bypass
 from .quantized_tensor import QuantizedTensor, dequantize
 from .weight_reads import directly_read_layers
 
@@ -132,6 +133,9 @@ class LoraLinear(peft_layers.Linear, Factors):
     def fusable(self) -> bool:
         """Plain LoRA on a frozen weight. Dropout, DoRA and the like take PEFT's own forward."""
         names = self.live_adapters()
+        if names and not can_bypass(self.base_layer):
+            log_once("LoRA is not fused into the linear layers that have hooks or another forward.")
+            return False
         plain = not any(
             name in self.lora_variant
             or self.lora_bias[name]

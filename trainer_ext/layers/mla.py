@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.operands import Lora
 from ..kernels.quant.quant_ref import dequantize
 from .forward_batch import current_batch
+from .linear import Linear
 from .lora import LoraLinear
-from .overrides import HFModule
+from .overrides import HFModule, can_bypass
 from .quantized_tensor import QuantizedTensor
 
 
@@ -32,9 +33,11 @@ def can_absorb(module: HFModule) -> bool:
     if "expand_kv" not in vars(module):
         return False
     projection = module.kv_b_proj
+    if not can_bypass(projection):
+        return False
     if isinstance(projection, LoraLinear):
-        return projection.fusable() or not projection.live_adapters()
-    return isinstance(projection, nn.Linear)
+        return projection.fusable() or (can_bypass(projection.base_layer) and not projection.live_adapters())
+    return type(projection) is Linear
 
 
 @dataclass(frozen=True)

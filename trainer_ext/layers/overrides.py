@@ -40,3 +40,8 @@ def has_foreign_hooks(modules: Iterable[nn.Module]) -> bool:
             if not all(str(getattr(hook, "__module__", None)).startswith(_OWN_HOOKS) for hook in hooks):
                 return True
     return False
+
+
+def can_bypass(module: nn.Module) -> bool:
+    """Return whether a fused op may read the module's weights in place of calling it, and skip nobody's code."""
+    return override_of(module) is None and not has_foreign_hooks([module])

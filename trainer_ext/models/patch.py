@@ -15,7 +15,7 @@ from ..layers.experts import experts_modules, has_experts, use_our_experts
 from ..layers.linear import use_our_linears
 from ..layers.lora import set_dense_dropout, use_our_lora
 from ..layers.mla import allow_latent_cache
-from ..layers.overrides import HFModule, has_foreign_hooks, is_stock, override_forward
+from ..layers.overrides import HFModule, can_bypass, is_stock, override_forward
 from ..layers.recompute import recompute_with_batch
 from ..layers.rms_norm import RMSNorm
 from ..layers.router import fuse_router
@@ -135,7 +135,7 @@ def _use_our_norms(model: nn.Module) -> None:
         same = all(getattr(code, part) == getattr(common, part) for part in ("co_code", "co_names", "co_consts"))
         if not same or module.weight.ndim != 1:
             continue
-        if has_foreign_hooks([module]) or hasattr(module, "_hf_hook"):
-            log_once("Some RMSNorms are not fused, because they have hooks.")
+        if not can_bypass(module) or hasattr(module, "_hf_hook"):
+            log_once("Some RMSNorms are not fused, because they have hooks or another forward.")
         else:
             model.set_submodule(name, RMSNorm(module.weight, module.variance_epsilon))

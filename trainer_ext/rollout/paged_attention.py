@@ -48,7 +48,7 @@ class KVCacheSpec:
                 key_dim = mla[index].qk_rope_head_dim
                 value_dim = mla[index].kv_lora_rank
             elif index in mla:
-                log_once("The KV cache holds expanded keys and values, since `kv_b_proj` has more than plain LoRA.")
+                log_once("The KV cache holds expanded keys and values: `kv_b_proj` is more than a matrix with LoRA.")
             layers[index] = LayerCacheSpec(
                 offset, num_kv_heads, key_dim, value_dim, cache_dtype or dtype, index in absorbed
             )
