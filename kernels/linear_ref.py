@@ -23,7 +23,7 @@ def _has_native_bf16(x: Tensor, weight: Weight) -> bool:
 def _multiplies_in_fp32(x: Tensor) -> bool:
     """Return whether `x` has a 16-bit type that its device multiplies slowly, or not into an fp32 result."""
     if x.is_cuda:
-        return x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) < (8, 0)
+        return x.dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
     return x.is_cpu and x.itemsize == 2
 
 

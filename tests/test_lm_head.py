@@ -57,7 +57,7 @@ def test_grpo_on_bf16_weights_runs_on_a_gpu_below_capability_8(tmp_path, monkeyp
 
     monkeypatch.setattr(torch, "mm", old_mm)
     monkeypatch.setitem(capabilities.TABLE, ("cuda", detect(DEVICE).capability), capabilities.TOO_OLD)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: (7, 5))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     monkeypatch.setattr(ops, "uses_triton", ops.uses_triton.__wrapped__)
     config = GRPOConfig(**settings(tmp_path, bf16=None), num_generations=2, max_completion_length=20)
     trainer = GRPOTrainer(
