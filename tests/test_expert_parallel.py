@@ -30,7 +30,7 @@ JOBS = [
     "idle_rank",
 ]
 REFUSALS = {
-    "indivisible": r"3 experts cannot be divided among 2 processes. They can among 1, 3",
+    "indivisible": r"3 experts cannot be sharded over 2 ranks. They can over 1, 3",
     "dense_model": "no experts",
     "adafactor": "`optim`",
     "save_pretrained": r"trainer\.save_model",
@@ -148,7 +148,7 @@ def test_eval_on_two_ranks_gives_the_scores_of_one(tmp_path):
 @pytest.mark.parametrize("size", [0, 2])
 def test_a_size_that_does_not_divide_the_world_size_is_refused(tmp_path, size):
     config = SFTConfig(**settings(tmp_path), expert_parallel_size=size)
-    with pytest.raises(ValueError, match="must divide the number of processes, and the launch gave 1"):
+    with pytest.raises(ValueError, match="must divide the world size, which is 1"):
         SFTTrainer(str(tmp_path / "not-read"), config, None, exchanges(), None, tokenizer(), peft_config=lora())
 
 

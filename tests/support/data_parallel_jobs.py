@@ -106,7 +106,7 @@ def stopped():
 
 def killed():
     """Rank 1 is killed in the run that resumes `stopped`."""
-    ranks.MAX_MEETING_SECONDS = 1
+    ranks.RENDEZVOUS_TIMEOUT_SECONDS = 1
     kill = At("on_step_begin", 2, lambda: os.kill(os.getpid(), signal.SIGKILL))
     grpo(*on_rank_1(kill)).train(resume_from_checkpoint=True)
 

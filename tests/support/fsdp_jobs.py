@@ -18,7 +18,7 @@ from support.launches import RANK, WORLD_SIZE, save_refusal, save_result
 from support.tiny import exchanges, logged, tiny, token_lists
 from trainer_ext import generate
 from trainer_ext.layers.quantized_tensor import QuantizedTensor
-from trainer_ext.parallel import fsdp_layers, fsdp_shard
+from trainer_ext.parallel import fsdp
 
 SERVERS = ExitStack()
 
@@ -51,7 +51,7 @@ def with_plugin_setting(name):
 
 
 def with_no_memory_on_rank_0():
-    with patch.object(fsdp_layers, "free_memory", lambda _: 0 if RANK == 0 else 2**40):
+    with patch.object(fsdp, "free_memory", lambda _: 0 if RANK == 0 else 2**40):
         grpo("refused", tiny()).train()
 
 
@@ -81,7 +81,7 @@ def layer_bytes(model):
     """Return the size of this rank's storage for the decoder layers' matrices and adapters."""
     tensors = []
     for name, weight in model.named_parameters():
-        if ".layers." not in name or (weight.ndim < 2 and fsdp_layers.CODES not in name):
+        if ".layers." not in name or (weight.ndim < 2 and fsdp.FLAT_PARAMETER not in name):
             continue
         if isinstance(weight, QuantizedTensor):
             tensors += [weight.stored.data, weight.stored.scale]
@@ -94,15 +94,15 @@ def layer_bytes(model):
 def is_read(layer):
     """Return whether a layer has its weights. Until then, empty quantized tensors stand in for them."""
     quantized = [weight for weight in layer.parameters() if isinstance(weight, QuantizedTensor)]
-    return isinstance(layer, FSDPModule) or all(weight.stored.data.numel() for weight in quantized)
+    return isinstance(layer, FSDPModule) or not any(weight.is_placeholder for weight in quantized)
 
 
 def build_trainer(job):
     """Return a job's trainer, and the number of layers that had been read as each one was sharded."""
     layers = []
     layers_read = []
-    fsdp_units = fsdp_shard.fsdp_units
-    shard_layer = fsdp_shard._shard_layer
+    fsdp_units = fsdp.fsdp_units
+    shard_layer = fsdp._shard_layer
 
     def recording_fsdp_units(model):
         layers.extend(fsdp_units(model))
@@ -112,7 +112,7 @@ def build_trainer(job):
         layers_read.append(len(list(filter(is_read, layers))))
         shard_layer(layer, mesh)
 
-    with patch.multiple(fsdp_shard, fsdp_units=recording_fsdp_units, _shard_layer=counting_shard_layer):
+    with patch.multiple(fsdp, fsdp_units=recording_fsdp_units, _shard_layer=counting_shard_layer):
         return TRAINERS[job](job), layers_read
 
 

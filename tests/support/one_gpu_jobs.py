@@ -19,10 +19,8 @@ from support.launches import WORLD_SIZE, save_result
 from support.rollouts import runner_of
 from support.tiny import DEVICE, forward_logprobs, logged, token_lists
 from trainer_ext import generate
-from trainer_ext.parallel.expert_group import ExpertParallelGroup
-from trainer_ext.parallel.expert_parallel import ExpertParallel
-from trainer_ext.parallel.fsdp_layers import sharded_layers
-from trainer_ext.parallel.fsdp_shard import is_sharded
+from trainer_ext.parallel.expert_parallel import ExpertParallel, ExpertParallelGroup
+from trainer_ext.parallel.fsdp import is_sharded, sharded_layers
 from trainer_ext.platforms import ops
 from trainer_ext.rollout.session import release_cuda_graphs
 

@@ -21,7 +21,7 @@ def run(options: Namespace) -> int:
     report = Report(Path(options.output))
     from ..evaluation.measure import measure
     from ..evaluation.tasks import load_tasks
-    from ..parallel.expert_group import launch_wide_expert_group
+    from ..parallel.expert_parallel import launch_wide_expert_group
 
     with launch_wide_expert_group() as expert_group:
         all_tasks = [load_tasks(gate) for gate in gates]

@@ -232,7 +232,7 @@ class _Merge:
         dtype: torch.dtype,
         generator: torch.Generator,
     ) -> Tensor:
-        lora = layer.factors()
+        lora = layer.active_lora()
         assert lora is not None
         a, b, scale = lora
         if stored.expert is not None:

@@ -14,7 +14,7 @@ from ..platforms import ops
 from .expert_group import SINGLE_RANK, ExpertGroup
 from .forward_batch import ForwardBatch, current_batch
 from .overrides import HFModule
-from .quantized_tensor import QuantizedTensor, rounds_activations, stored_weight
+from .quantized_tensor import QuantizedTensor, quantizes_activations, stored_weight
 
 IMPLEMENTATION = "trainer_ext"
 
@@ -85,7 +85,7 @@ def _run_local_experts(
     )
     inputs = x.to(weights[0].dtype)
     activation = kernel_activation(self)
-    fp8_activations = rounds_activations(weights[0])
+    fp8_activations = quantizes_activations(weights[0])
     with torch.autocast(x.device.type, enabled=False):
         if activation and not trained:
             if batch.padding_mask is not None:

@@ -36,7 +36,7 @@ def can_absorb(module: HFModule) -> bool:
     if not can_bypass(projection):
         return False
     if isinstance(projection, LoraLinear):
-        return projection.fusable() or (can_bypass(projection.base_layer) and not projection.live_adapters())
+        return projection.fusable() or (can_bypass(projection.base_layer) and not projection.enabled_adapters())
     return type(projection) is Linear
 
 

@@ -16,7 +16,7 @@ from ..layers.experts import expert_count, expert_group_of, experts_modules
 from ..layers.quantized_tensor import QuantizedTensor, format_of
 from ..log import log_once
 from ..models.inspection import recurrent_layer_types
-from ..parallel.shard_experts import check_divisible, register_sharded_lora, shard_experts
+from ..parallel.expert_parallel import check_divisible, register_sharded_lora, shard_experts
 from ..platforms.capabilities import require_fp8_hardware
 from ..platforms.device import default_device, detect
 from ..platforms.env import apply_safe_defaults

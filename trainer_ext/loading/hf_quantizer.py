@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..kernels.operands import Weight
 from ..layers.parameter_ref import ParameterRef
 from ..log import log_once
-from ..parallel.fsdp_shard import DEFERRED_READS, fsdp_units
+from ..parallel.fsdp import DEFERRED_READS, fsdp_units
 from .checkpoint import ALL_EXPERTS, Checkpoint, StoredTensor
 from .quantize import kernel_weights, quantize_model, quantize_stack, weights_to_quantize
 from .schemes import Scheme
@@ -124,7 +124,7 @@ class TrainerExtQuantizer(HfQuantizer):
             device = _device_near(model, read.name)
             load = partial(self._load, self.checkpoint, read, device)
             if read.deferred:
-                read.ref.hold(Weight(torch.empty(0, device=device), config.weight_format), False)
+                read.ref.set_quantized(Weight(torch.empty(0, device=device), config.weight_format), False)
                 vars(model).setdefault(DEFERRED_READS, []).append((read.ref.module, load))
             else:
                 load()
@@ -145,17 +145,17 @@ class TrainerExtQuantizer(HfQuantizer):
         name = read.name
         ref = read.ref
         experts = config.local_experts.get(name.rpartition(".")[0], ALL_EXPERTS)
-        local = ref if experts == ALL_EXPERTS else ref.part(experts)
+        local = ref if experts == ALL_EXPERTS else ref.for_experts(experts)
         if read.stays_float:
             values = checkpoint.read_floats(name, ref, read.tensors, experts)
             local.set_floats(values.to(device, ref.dtype, copy=True))
         elif not config.scheme:
             values = checkpoint.read_floats(name, ref, read.tensors, experts)
-            local.hold(quantize_stack(name, ref, values, config.weight_format, device), config.fp8_activations)
+            local.set_quantized(quantize_stack(name, ref, values, config.weight_format, device), config.fp8_activations)
         else:
             weight = checkpoint.read_quantized(name, ref, read.tensors, config.scheme, device, experts)
             if name in self.quantizable:
-                local.hold(weight, config.fp8_activations)
+                local.set_quantized(weight, config.fp8_activations)
             else:
                 local.set_dequantized(weight)
                 if self.quantizable:

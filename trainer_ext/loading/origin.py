@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
-from ..layers.quantized_tensor import format_of, rounds_activations
+from ..layers.quantized_tensor import format_of, quantizes_activations
 from .base_record import BaseRecord, fingerprint
 from .source import HUB_OPTIONS, read_source
 
@@ -97,7 +97,7 @@ def with_loaded_format(record: BaseRecord, model: PreTrainedModel, fp8_activatio
     return replace(
         record,
         weight_format=format_of(model),  # type: ignore[arg-type]
-        fp8_activations=fp8_activations or any(rounds_activations(weight) for weight in model.parameters()),
+        fp8_activations=fp8_activations or any(quantizes_activations(weight) for weight in model.parameters()),
     )
 
 

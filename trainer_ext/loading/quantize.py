@@ -83,4 +83,4 @@ def quantize_model(model: nn.Module, format: str, fp8_activations: bool, device:
         values = getattr(ref.module, ref.attribute).detach()
         if not isinstance(values, QuantizedTensor):
             weight = quantize_stack(name, ref, as_stack(values, ref), format, device or values.device)
-            ref.hold(weight, fp8_activations)
+            ref.set_quantized(weight, fp8_activations)

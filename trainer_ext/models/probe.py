@@ -15,8 +15,8 @@ from ..layers.attention import softmax_scale
 from ..layers.experts import experts_modules
 from ..layers.forward_batch import ForwardBatch, UnsupportedAttention, set_forward_batch, stack_routes
 from ..layers.lm_head import LMHead
-from ..layers.quantized_tensor import rounds_activations
-from ..parallel.fsdp_layers import unsharded_per_layer
+from ..layers.quantized_tensor import quantizes_activations
+from ..parallel.fsdp import unsharded_per_layer
 from .inspection import attention_obstacle, logit_transform, vocab_size_of
 from .specs import spec_of
 
@@ -181,7 +181,7 @@ class _OwnForward:
         hidden = getattr(outputs[-1], "last_hidden_state", None) if outputs else None
         self.hidden = None if hidden is None else hidden.flatten(0, 1)
         self.is_fp32 = all(
-            weight.dtype == torch.float32 and not rounds_activations(weight) for weight in model.parameters()
+            weight.dtype == torch.float32 and not quantizes_activations(weight) for weight in model.parameters()
         )
 
     def head_obstacle(self) -> str | None:

@@ -14,8 +14,8 @@ def all_gather(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
 
 
 def reduce_scatter(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Sum `tensor` over the ranks, and return this rank's equal share of its rows."""
-    share = tensor.new_empty(len(tensor) // group.size(), *tensor.shape[1:])
+    """Sum `tensor` over the ranks, and return this rank's equal shard of it along dimension 0."""
+    shard = tensor.new_empty(len(tensor) // group.size(), *tensor.shape[1:])
     function = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    function(share, tensor, group=group)
-    return share
+    function(shard, tensor, group=group)
+    return shard

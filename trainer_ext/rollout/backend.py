@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import nn
 
 from ..layers.experts import expert_group_of
-from ..parallel.fsdp_layers import unsharded
+from ..parallel.fsdp import unsharded
 from .generate import complete
 from .rollout_model import LayerRunner
 from .sequence import SamplingParams, Sequence

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from ..errors import InputError
 from ..log import log_once
 from ..models.inspection import base_model, vocab_size_of
-from ..parallel.fsdp_layers import unsharded
+from ..parallel.fsdp import unsharded
 from .hf_generate import hf_generate
 from .options import explicit_options, max_tokens_for, model_options, number_option, sampling_params, validate_prompts
 from .rollout_model import LayerRunner

@@ -65,7 +65,7 @@ def rollout_mode(model: PreTrainedModel, lora_buffers: dict[int, Lora]) -> Itera
         lora_weights: dict[nn.Module, Lora] = {}
         dtype = torch.float32 if model.device.type == "cpu" else model.dtype
         for index, layer in enumerate(each for each in modules if isinstance(each, ParamWrapper | LoraLinear)):
-            lora = layer.factors() if isinstance(layer, ParamWrapper) or layer.fusable() else None
+            lora = layer.active_lora() if isinstance(layer, ParamWrapper) or layer.fusable() else None
             if lora:
                 lora_buffers[index] = _copy_into(lora_buffers.get(index), lora, dtype)
                 lora_weights[layer] = lora_buffers[index]

@@ -90,7 +90,7 @@ class GRPOResume(TrainerBase):
         per_generation = self.args.steps_per_generation
         fits = state.get("period") == per_generation * self.num_iterations
         fits = fits and len(state["batches"]) in (0, per_generation)
-        if not all(self.ranks.gather(fits)):
+        if not all(self.ranks.all_gather_object(fits)):
             log_once(
                 "The checkpoint has no rollouts for these batches and this number of processes, so the run starts with"
                 " fresh rollouts and may not repeat the earlier one's samples."

@@ -99,7 +99,7 @@ class TrainerBase(ModelSetup):
         # One process stops at once. Several can only save together, so they stop where they can agree on it.
         with self.stop_signals.deferred(), self._last_step:
             try:
-                with self.stop_signals.interruptible(self.ranks.size == 1):
+                with self.stop_signals.interruptible(self.ranks.world_size == 1):
                     checkpoint = self._begin_run(resume_from_checkpoint)
                     is_sharded = isinstance(self.parallel, ShardedStrategy)
                     self.layer_graphs.start(self.args, self.model, self.optimizer, is_sharded)
@@ -130,9 +130,11 @@ class TrainerBase(ModelSetup):
                 if checkpoint:
                     max_steps = self.set_initial_training_values(self.args, dataloader)[-1]
                     check_resume(checkpoint, signature, max_steps, exact=not self.args.ignore_data_skip)
-        self._signature = self.ranks.gather(signature)[0]
+        signature = self.ranks.all_gather_object(signature)[0]
+        assert signature is not None
+        self._signature = signature
         self._epoch_start = EpochStart(**saved["epoch_start"]) if saved else None
-        self.ranks.arrange_meeting()
+        self.ranks.prepare_rendezvous()
         self.checkpointer = Checkpointer(self.args, self.ranks, checkpoint)
         self.step_timer = StepTimer(self.args.device)
         self.gradient_guard = GradientGuard(any_applied=saved.get("any_step_applied", checkpoint is not None))
@@ -150,14 +152,14 @@ class TrainerBase(ModelSetup):
                 f"To need less memory, lower {self._memory_advice}; keep activation_checkpointing on; or set"
                 " weight_format to fp8 or nvfp4. `trainer-ext doctor --model NAME` estimates what fits."
             )
-        if isinstance(error, torch.OutOfMemoryError) or self.ranks.size > 1:
+        if isinstance(error, torch.OutOfMemoryError) or self.ranks.world_size > 1:
             # The frames hold the failed step's tensors, and CUDA graphs that NCCL would wait for.
             traceback.clear_frames(error.__traceback__)
         step = self.state.global_step
         if self._last_step.snapshot is None or not self.gradient_guard.any_applied:
             return
         try:
-            if not self.ranks.meet(step):
+            if not self.ranks.rendezvous(step):
                 logger.warning("Step %d is not saved: the other processes have not stopped with this one.", step)
                 return
             self._last_step.snapshot.restore(self)
@@ -172,14 +174,14 @@ class TrainerBase(ModelSetup):
     def _stop_if_signaled(self, after_seconds: float = 0.0) -> None:
         """Raise in every process if one of them received a stop signal at least `after_seconds` ago."""
         signals = self.stop_signals
-        [number] = self.ranks.max(signals.number if signals.seconds_waiting >= after_seconds else 0)
+        [number] = self.ranks.all_reduce_max(signals.number if signals.seconds_waiting >= after_seconds else 0)
         if number:
             raise stop_exception(number)
 
     def _drop_decode_graphs(self) -> None:
         """Free the rollout engine. NCCL cannot shut down while a CUDA graph holds one of its collectives."""
         release_cuda_graphs(base_model(self.model))
-        if self.ranks.size > 1:
+        if self.ranks.world_size > 1:
             gc.collect()
 
     def end(self) -> None:
@@ -241,7 +243,7 @@ class TrainerBase(ModelSetup):
         """Stop, or write a periodic checkpoint, if any process has to."""
         self._last_step.refresh()
         self.stop_signals.release()
-        number, due = self.ranks.max(self.stop_signals.number, self.checkpointer.is_due())
+        number, due = self.ranks.all_reduce_max(self.stop_signals.number, self.checkpointer.is_due())
         if number:
             raise stop_exception(number)
         if due and may_save and self.checkpointer.saved_step != self.state.global_step:
@@ -261,7 +263,7 @@ class TrainerBase(ModelSetup):
         try:
             return super().evaluation_loop(*args, **kwargs)
         except BaseException as error:
-            if self.ranks.size > 1:
+            if self.ranks.world_size > 1:
                 traceback.clear_frames(error.__traceback__)
             raise
         finally:
@@ -324,7 +326,7 @@ class TrainerBase(ModelSetup):
             if self.args.should_save and self._epoch_start:
                 state = {
                     "periodic": self.checkpointer.reason is SaveReason.PERIODIC,
-                    "processes": self.ranks.size,
+                    "processes": self.ranks.world_size,
                     "any_step_applied": self.gradient_guard.any_applied,
                     "epoch_start": asdict(self._epoch_start),
                     "signature": asdict(self._signature),

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from ...errors import ServerError
 from ...log import log_once
-from ...parallel.fsdp_layers import unsharded_per_layer
-from ...parallel.fsdp_shard import is_sharded
+from ...parallel.fsdp import is_sharded, unsharded_per_layer
 from ...scoring.forward import ScoringOptions, score_completions
 from ...scoring.mismatch import token_kl
 from ..sequence import Sequence, derive_seed

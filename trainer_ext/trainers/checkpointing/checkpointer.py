@@ -40,7 +40,7 @@ def find_checkpoint(wanted: bool | str | Path | None, output_dir: Path, ranks: R
         return None
     if wanted is True:
         return _last_complete_checkpoint(output_dir, ranks)
-    defects = ranks.gather(find_defect(Path(wanted)))
+    defects = ranks.all_gather_object(find_defect(Path(wanted)))
     if any(defects):
         cause = f"{wanted} is not a whole checkpoint: {next(filter(None, defects))}."
         raise InputError(cause if all(defects) else f"{cause} {_SAME_DISK}")
@@ -50,7 +50,7 @@ def find_checkpoint(wanted: bool | str | Path | None, output_dir: Path, ranks: R
 def _last_complete_checkpoint(folder: Path, ranks: Ranks) -> Path:
     missing = f"There is no whole checkpoint in {folder} to resume from."
     finished = [path for _, path in checkpoints_in(folder) if read_json(path / TRAINER_STATE) is not None]
-    views = ranks.gather([path.name for path in finished])
+    views = ranks.all_gather_object([path.name for path in finished])
     if any(views) and not all(views):
         raise InputError(f"{missing} {_SAME_DISK}")
     latest = sorted({view[0] for view in views if view})
@@ -58,7 +58,7 @@ def _last_complete_checkpoint(folder: Path, ranks: Ranks) -> Path:
         raise InputError(f"The processes would resume from different checkpoints: {', '.join(latest)}. {_SAME_DISK}")
     defects: list[str] = []
     for name in views[0]:
-        defect = next(filter(None, ranks.gather(find_defect(folder / name))), None)
+        defect = next(filter(None, ranks.all_gather_object(find_defect(folder / name))), None)
         if defect is None:
             for passed_over in defects:
                 logger.warning("%s The run resumes from %s.", passed_over, name)
