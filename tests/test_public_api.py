@@ -81,7 +81,7 @@ SETTINGS = {
     "ModelConfig": {"dtype": None, "lora_dropout": 0.0},
 }
 
-# Besides the settings of the configs, and the keys of TRL's script arguments and data set mixtures.
+# Besides the settings of the configs, and the keys of TRL's script arguments and dataset mixtures.
 SHARED_RECIPE_KEYS = {
     "adapter",
     "answer_column",

@@ -58,12 +58,12 @@ def test_it_equals_stock_on_the_dequantized_weights(name, tmp_path):
 def test_doctor_counts_the_weights_that_a_load_holds(name, tmp_path):
     write_published(CHECKPOINTS[name], tmp_path)
     source = read_source(str(tmp_path))
-    skeleton = source.meta_model()
-    formats = weight_formats(source, skeleton, source.format("auto"))
+    meta_model = source.meta_model()
+    formats = weight_formats(source, meta_model, source.format("auto"))
     model = load_model(tmp_path, use_kernels=False)
     assert model.dtype == torch.bfloat16 and format_of(model) == source.format("auto")
     assert formats == {name: p.stored.format for name, p in model.named_parameters() if isinstance(p, QuantizedTensor)}
-    assert estimate_memory(skeleton, formats, 2, 1, 1, 1)["weights"] == pytest.approx(held_bytes(model), rel=0.03)
+    assert estimate_memory(meta_model, formats, 2, 1, 1, 1)["weights"] == pytest.approx(held_bytes(model), rel=0.03)
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-35B-A3B", "DeepSeek-V3", "GLM-5-FP8", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"])

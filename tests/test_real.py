@@ -144,7 +144,7 @@ def granite_slice(cache):
 
 
 @pytest.mark.parametrize("format", ["plain", "fp8", "nvfp4"])
-def test_the_kernels_match_their_twin_on_granites_experts(granite_slice, format):
+def test_the_kernels_match_their_reference_on_granites_experts(granite_slice, format):
     x, ids, weights, *stacks = granite_slice
     if DEVICE.type == "cpu":
         pytest.skip("needs a GPU")

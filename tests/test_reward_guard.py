@@ -32,7 +32,7 @@ def test_a_reward_that_raises_leaves_a_checkpoint_and_names_the_row(tmp_path, un
 
     with pytest.raises(RewardError, match=r"fragile raised ZeroDivisionError\('http://judge/ said") as caught:
         grpo(tmp_path, reward=fragile).train()
-    assert f"row {list(prompts()['prompt']).index(blamed[0]) + 1} of the data set" in str(caught.value)
+    assert f"row {list(prompts()['prompt']).index(blamed[0]) + 1} of the dataset" in str(caught.value)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
     assert_same_weights(finished(grpo(tmp_path), resume=True), unbroken)
 

@@ -17,9 +17,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..layers.experts import expert_group_of
-from ..loading.origin import unwrap_adapter
 from ..log import logger
-from ..models.inspection import context_length, vocab_size_of
+from ..models.inspection import base_model, context_length, vocab_size_of
 from ..rollout.generate import complete
 from ..rollout.options import explicit_options, sampling_params, validate_prompts
 from ..rollout.sequence import Sequence, derive_seed
@@ -50,7 +49,7 @@ class EngineLM(HFLM):
         kv_cache_dtype: str,
     ) -> None:
         max_length = min(max_model_len or sys.maxsize, context_length(model) or sys.maxsize)
-        base = unwrap_adapter(model)
+        base = base_model(model)
         # The harness would tie the head to the embedding again, and so undo a head that was trained apart from it.
         base.tie_weights = lambda: None
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# The work space is a few fp32 copies of this many values, which stay in the CPU's cache.
+# The workspace is a few fp32 copies of this many values, which stay in the CPU's cache.
 CHUNK_VALUES = 2**18
 
 

@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 
 from ..errors import InputError
 from ..layers.expert_group import SINGLE_RANK, ExpertGroup
+from ..models.inspection import base_model
 from ..models.patch import patch_model
 from .adapters import attach_adapter
 from .base import LoadedModel, load_base
 from .base_record import checksum, comparable_weights, fingerprint
 from .hf_quantizer import METHOD
-from .origin import Origin, describe_origin, origin_of, restore_tokens, set_origin, unwrap_adapter, with_loaded_format
+from .origin import Origin, describe_origin, origin_of, restore_tokens, set_origin, with_loaded_format
 from .precision import upcast_trained_weights
 from .request import LoadRequest, pin_revision, resolve_request
 from .saving import record_base_on_save
@@ -114,7 +115,7 @@ def load_with_saved_adapter(
 
 
 def _origin_of_object(model: PreTrainedModel | PeftModel) -> Origin:
-    base = unwrap_adapter(model)
+    base = base_model(model)
     origin = origin_of(base)
     if origin is None:
         # transformers keeps no note of the revision. If it was not the cached `main`, the fingerprint shows it.

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
 from ..layers.quantized_tensor import format_of, quantizes_activations
+from ..models.inspection import base_model
 from .base_record import BaseRecord, fingerprint
 from .source import HUB_OPTIONS, read_source
 
@@ -42,19 +43,14 @@ class Origin:
     tokenizer: str | None = None
 
 
-def unwrap_adapter(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    """Return the transformers model inside a PEFT model."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
 def origin_of(model: PreTrainedModel | PeftModel) -> Origin | None:
     """Return the origin of a model that `load_model` or a trainer has seen."""
-    return vars(unwrap_adapter(model)).get(_ATTRIBUTE)
+    return vars(base_model(model)).get(_ATTRIBUTE)
 
 
 def set_origin(model: PreTrainedModel | PeftModel, origin: Origin) -> None:
     """Keep `origin` with the model, so that it follows copies of it."""
-    vars(unwrap_adapter(model))[_ATTRIBUTE] = origin
+    vars(base_model(model))[_ATTRIBUTE] = origin
 
 
 def describe_origin(model: PreTrainedModel, options: dict[str, Any]) -> Origin:
@@ -103,7 +99,7 @@ def with_loaded_format(record: BaseRecord, model: PreTrainedModel, fp8_activatio
 
 def current_record(model: PreTrainedModel | PeftModel) -> BaseRecord:
     """Return the record of a model that `load_model` or a trainer has seen, as it is now."""
-    base = unwrap_adapter(model)
+    base = base_model(model)
     origin = origin_of(base)
     assert origin is not None
     stored_text = origin.checkpoint_config.get_text_config()

@@ -19,7 +19,7 @@ from ..layers.lora import ParamWrapper, expert_shards, use_our_lora
 from ..layers.parameter_ref import ParameterRef
 from ..layers.quantized_tensor import QuantizedTensor, select_experts, stack_weights
 from ..log import log_once
-from ..platforms.device import default_device, several_processes
+from ..platforms.device import default_device, is_distributed_launch
 from .collectives import all_gather, reduce_scatter
 from .strategy import Gradients, ShardedStrategy, ShardSpec, check_shardable, refuse_partial_saves
 
@@ -93,7 +93,7 @@ class ExpertParallelGroup(ExpertGroup):
 @contextmanager
 def launch_wide_expert_group() -> Iterator[ExpertGroup]:
     """Make one group of all the ranks that the launcher started, for a command that has no trainer."""
-    if not several_processes():
+    if not is_distributed_launch():
         yield SINGLE_RANK
         return
     state = PartialState(cpu=default_device().type == "cpu")

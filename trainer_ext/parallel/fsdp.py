@@ -21,7 +21,7 @@ from ..errors import InputError
 from ..kernels.int_math import cdiv
 from ..layers.overrides import HFModule
 from ..layers.quantized_tensor import QuantizedTensor
-from ..platforms.device import fsdp_launch, read_weights_in_every_process
+from ..platforms.device import disable_fsdp_ram_efficient_loading, launch_fsdp_version
 from ..platforms.memory import free_memory
 from .collectives import all_gather
 from .strategy import Gradients, ShardedStrategy, ShardSpec, check_shardable, refuse_partial_saves
@@ -320,7 +320,7 @@ class FSDP2(ShardedStrategy):
         model = trainer_kwargs["model"]
         by_name = not isinstance(model, nn.Module)
         plugin_args = args.fsdp_plugin_args
-        version = plugin_args["fsdp_version"] if plugin_args else fsdp_launch()
+        version = plugin_args["fsdp_version"] if plugin_args else launch_fsdp_version()
         if not by_name and sharded_layers(model):
             raise InputError("This model is already sharded by another trainer. Load it again, with the saved adapter.")
         if not (version or args.fsdp):
@@ -340,7 +340,7 @@ class FSDP2(ShardedStrategy):
             )
         if plugin_args:
             plugin_args["cpu_ram_efficient_loading"] = False
-        read_weights_in_every_process()
+        disable_fsdp_ram_efficient_loading()
         _check_plugin(args)
         return cls(args)
 

@@ -77,13 +77,13 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).synchronize(device)
 
 
-def several_processes() -> bool:
+def is_distributed_launch() -> bool:
     """Return whether a launcher started more than one process."""
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 @contextmanager
-def launcher_variables() -> Iterator[None]:
+def single_process_env() -> Iterator[None]:
     """Set the missing variables of a one-process `torchrun` launch, which vLLM needs, and remove them afterward."""
     single_process = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     added = {name: value for name, value in single_process.items() if name not in os.environ}
@@ -95,18 +95,18 @@ def launcher_variables() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def deepspeed_launch() -> bool:
+def is_deepspeed_launch() -> bool:
     """Return whether `accelerate launch` was asked for DeepSpeed."""
     return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
 
 
-def fsdp_launch() -> int | None:
+def launch_fsdp_version() -> int | None:
     """Return the version of FSDP that `accelerate launch` was asked for, if any."""
     asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     return int(os.environ.get("FSDP_VERSION", 1)) if asked else None
 
 
-def read_weights_in_every_process() -> None:
+def disable_fsdp_ram_efficient_loading() -> None:
     """Turn off FSDP's RAM-efficient loading, in which only rank 0 reads some tensors and accelerate broadcasts them."""
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 

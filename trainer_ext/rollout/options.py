@@ -92,13 +92,13 @@ def sampling_params(options: Options, vocab_size: int) -> SamplingParams:
 
 
 def number_option(options: Options, name: str, default: float, low: float = 0, high: float = math.inf) -> Any:
-    """Return an option that must be a number in a range, and a whole one if `default` is."""
+    """Return an option that must be a number in a range, and an integer if `default` is."""
     value = default if options.get(name) is None else options[name]
-    is_whole = isinstance(default, int)
-    if isinstance(value, bool) or not isinstance(value, int if is_whole else int | float) or not low <= value <= high:
-        kind = "whole number" if is_whole else "number"
+    is_integer = isinstance(default, int)
+    if isinstance(value, bool) or not isinstance(value, int if is_integer else int | float) or not low <= value <= high:
+        kind = "an integer" if is_integer else "a number"
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InputError(f"`{name}` must be a {kind}, {bounds}, not {value!r}.")
+        raise InputError(f"`{name}` must be {kind}, {bounds}, not {value!r}.")
     return value
 
 

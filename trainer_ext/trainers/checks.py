@@ -10,7 +10,7 @@ from transformers import TrainingArguments
 from ..errors import InputError
 from ..log import log_once, logger
 from ..platforms.capabilities import require_fp8_hardware
-from ..platforms.device import deepspeed_launch, detect
+from ..platforms.device import detect, is_deepspeed_launch
 
 OUR_ENGINE = "rollouts run on this library's own engine"
 HOW_TO_SHARD = "a model is sharded over GPUs by `expert_parallel_size` or FSDP2"
@@ -50,7 +50,7 @@ def check_arguments(args: TrainingArguments, choices: dict[str, tuple[str, ...]]
     for name, reason in UNSUPPORTED_SETTINGS.items():
         if getattr(args, name, None):
             raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")
-    if deepspeed_launch():
+    if is_deepspeed_launch():
         raise InputError(f"A launch with DeepSpeed is not supported: {HOW_TO_SHARD}.")
     for name, allowed in choices.items():
         if getattr(args, name, allowed[0]) not in allowed:
@@ -112,12 +112,12 @@ def without_long_prompts(dataset: Any, what: str, context: int | None, count: Ca
 
 
 def check_columns(dataset: Any, what: str, *any_of: set[str]) -> None:
-    """Refuse a data set that is empty, or that has none of the sets of columns. A streamed one is not checked."""
+    """Refuse a dataset that is empty, or that has none of the sets of columns. A streamed one is not checked."""
     for split in dataset.values() if isinstance(dataset, dict) else [dataset]:
         if not isinstance(split, Dataset):
             continue
         if not len(split):
-            raise InputError(f"The {what} data set is empty.")
+            raise InputError(f"The {what} dataset is empty.")
         if any_of and split.format["type"] != "custom" and not any(need <= set(split.column_names) for need in any_of):
             wanted = ", or ".join(" and ".join(f"`{name}`" for name in sorted(need)[::-1]) for need in any_of)
-            raise InputError(f"The {what} data set needs the column {wanted}. It has: {', '.join(split.column_names)}.")
+            raise InputError(f"The {what} dataset needs the column {wanted}. It has: {', '.join(split.column_names)}.")

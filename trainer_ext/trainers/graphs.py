@@ -13,7 +13,7 @@ from ..models.specs import spec_of
 from ..platforms import ops
 from ..platforms.memory import free_memory
 
-MIN_FREE_FOR_GRAPHS = 8 * 2**30  # The graphs keep their work space, so they are used only with this much to spare.
+MIN_FREE_FOR_GRAPHS = 8 * 2**30  # The graphs keep their workspace, so they are used only with this much to spare.
 
 
 class LayerGraphs:

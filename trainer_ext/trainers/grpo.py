@@ -56,8 +56,8 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
         config = given["args"] or GRPOConfig(default_output_dir(given["model"], "GRPO"))
         given["args"] = config
         params = check_grpo(config, given)
-        given["train_dataset"] = convert_chat_prompts(given["train_dataset"], "The training data set")
-        given["eval_dataset"] = convert_chat_prompts(given["eval_dataset"], "The evaluation data set")
+        given["train_dataset"] = convert_chat_prompts(given["train_dataset"], "The training dataset")
+        given["eval_dataset"] = convert_chat_prompts(given["eval_dataset"], "The evaluation dataset")
         use_vllm = config.use_vllm
         if use_vllm:
             check_for_vllm(given, params)
@@ -257,7 +257,7 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         metrics = super().evaluate(*args, **kwargs)
-        # With several data sets, their mean reward ranks the checkpoints.
+        # With several datasets, their mean reward ranks the checkpoints.
         names = [key.removesuffix("_runtime") for key in metrics if key.endswith("_runtime")]
         rewards = [metrics[f"{name}_reward"] for name in names if metrics.get(f"{name}_reward") is not None]
         if rewards:

@@ -68,5 +68,5 @@ def _check_data(config: trl.GRPOConfig, given: dict[str, Any]) -> None:
     wanted = config.generation_batch_size // config.num_generations
     if hasattr(train_dataset, "__len__") and len(train_dataset) < wanted:
         raise InputError(
-            f"One generation batch takes {wanted} prompts, and the training data set has {len(train_dataset)}."
+            f"One generation batch takes {wanted} prompts, and the training dataset has {len(train_dataset)}."
         )

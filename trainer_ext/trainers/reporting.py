@@ -11,7 +11,7 @@ from ..log import printable
 
 
 def move_to_named_eval_set(logs: dict[str, Any], metrics: dict[str, list[float]]) -> None:
-    """Move an evaluation's `metrics` into `logs`, under the prefix of its data set. TRL would call them all `eval_`."""
+    """Move an evaluation's `metrics` into `logs`, under the prefix of its dataset. TRL would call them all `eval_`."""
     prefix = next((key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), "eval")
     if prefix == "eval":
         return

@@ -121,7 +121,7 @@ class RewardGuard:
         has_prompts = isinstance(self.dataset, Dataset) and "prompt" in self.dataset.column_names
         prompts = self.dataset["prompt"] if has_prompts else ()
         number = next((number for number, other in enumerate(prompts, 1) if other == prompt), None)
-        place = f"row {number} of the data set" if number else f"row {index + 1} of the batch"
+        place = f"row {number} of the dataset" if number else f"row {index + 1} of the batch"
         return f"on {place} (prompt {prompt!r:.200}, completion {completion!r:.200})"
 
 

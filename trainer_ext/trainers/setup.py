@@ -13,11 +13,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixi
 from ..errors import InputError
 from ..loading.model import load_with_saved_adapter, prepare_adapter
 from ..loading.model_card import describe_base_in_card
-from ..loading.origin import current_record, origin_of, unwrap_adapter
+from ..loading.origin import current_record, origin_of
 from ..loading.precision import upcast_model, upcast_trained_weights
 from ..loading.processor import load_processing_class
 from ..loading.request import LoadRequest, resolve_request
 from ..log import log_once
+from ..models.inspection import base_model
 from ..models.patch import patch_model
 from ..parallel.expert_parallel import ExpertParallel
 from ..parallel.fsdp import FSDP2
@@ -112,13 +113,13 @@ def _processing_class(
     options = {"trust_remote_code": given["args"].trust_remote_code, **request.options}
     if origin.tokenizer:
         options = {"trust_remote_code": options["trust_remote_code"]}
-        return load_processing_class(origin.tokenizer, unwrap_adapter(model), given, options, **extra)
+        return load_processing_class(origin.tokenizer, base_model(model), given, options, **extra)
     if origin.record.name is None:
         raise InputError("The model came from no checkpoint, so it has no tokenizer. Pass `processing_class`.")
     location = {"revision": origin.record.revision, "subfolder": origin.record.subfolder}
     options |= {key: value for key, value in location.items() if value}
     name = origin.record.path or origin.record.name
-    return load_processing_class(name, unwrap_adapter(model), given, options, **extra)
+    return load_processing_class(name, base_model(model), given, options, **extra)
 
 
 def _prepare_full_fine_tune(model: PreTrainedModel, ref_model: nn.Module | None, request: LoadRequest) -> None:

@@ -84,4 +84,4 @@ class SFTTrainer(TrainerBase, trl.SFTTrainer):
 def _converted(dataset: Any, args: trl.SFTConfig, name: str) -> Any:
     text_field = args.dataset_text_field or "text"
     columns = Columns({}, sft_forms(text_field), text_field=text_field, allow_blank=True)
-    return convert_for_trainer(dataset, columns, f"The {name} data set", args.dataset_num_proc)
+    return convert_for_trainer(dataset, columns, f"The {name} dataset", args.dataset_num_proc)

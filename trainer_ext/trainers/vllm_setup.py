@@ -19,7 +19,7 @@ from ..loading.adapters import is_adapter
 from ..loading.origin import current_record
 from ..loading.source import HUB_OPTIONS, read_source
 from ..log import log_once
-from ..platforms.device import launcher_variables
+from ..platforms.device import single_process_env
 from ..platforms.env import apply_safe_defaults
 from ..rollout.sequence import SamplingParams
 from ..rollout.vllm.backend import require_lora
@@ -106,7 +106,7 @@ def colocate(args: GRPOConfig, model: PeftModel, params: SamplingParams) -> VLLM
     max_num_seqs = args.per_device_train_batch_size * args.steps_per_generation
     # vLLM crashes in its warm-up if this is more than all the sequences can hold.
     max_num_batched_tokens = min(MAX_BATCHED_TOKENS, max_num_seqs * (args.vllm_max_model_length or MAX_BATCHED_TOKENS))
-    with launcher_variables():
+    with single_process_env():
         return VLLMColocatedEngine(
             model=name,
             revision=record.revision,

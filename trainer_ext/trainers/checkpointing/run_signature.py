@@ -28,7 +28,7 @@ from .data_position import batch_sampler_of, sampler_of
 from .model_files import FULL_WEIGHTS, matching
 from .rng import preserved_rng
 
-# Enough rows to tell two data sets apart, and few enough that long ones are read in about a second.
+# Enough rows to tell two datasets apart, and few enough that long ones are read in about a second.
 MAX_CHECKED_ROWS = 1024
 # Reading a stream may be slow, and may use its rows up.
 MAX_CHECKED_STREAM_ROWS = 4
