@@ -100,7 +100,7 @@ def test_the_names_in_another_familys_checkpoints_match_nothing(tmp_path):
         ({"exclude_modules": ["down_proj"]}, {"0.gate_up_proj", "1.gate_up_proj"}),
         ({"modules_to_save": ["0.mlp"]}, {"1.gate_up_proj", "1.down_proj"}),
     ],
-    ids=str,
+    ids=["name", "regex", "one projection", "trained whole"],
 )
 def test_excluded_experts_get_no_adapter(options, experts, tmp_path):
     found = load("qwen2_moe", tmp_path, target_modules=SEVEN, **options)

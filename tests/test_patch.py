@@ -143,3 +143,11 @@ def test_an_activation_that_is_not_fused_is_right_and_says_so(caplog):
     check_update(ours, with_adapter_of(ours, tiny(hidden_act="gelu")))
     assert "fused MoE (the kernels do not fuse its activation)" in caplog.text
     assert caplog.text.count("runs on a slower PyTorch loop") == 1
+
+
+@pytest.mark.parametrize("side", ["lora_A", "lora_B"])
+def test_a_hook_on_a_lora_factor_takes_effect_and_says_so(side, caplog):
+    ours, stock = changed_pair(f"self_attn.o_proj.{side}.default", hook, "after")
+    check_update(ours, stock)
+    check_rollout(ours, stock)
+    assert "LoRA is not fused" in caplog.text

@@ -113,3 +113,16 @@ def test_printed_completions_stay_plain_text(tmp_path, capsys):
     assert "\\x1b]0;" in printed and "[/bold]" in printed and "\x1b]" not in printed
     logged_rows = Dataset.from_parquet(str(tmp_path / "completions/completions_00001.parquet"))
     assert logged_rows[0]["prompt"] == rows[0]["prompt"]
+
+
+def test_a_users_stop_id_stays_in_the_template_around_a_tool_result(tmp_path):
+    words = chat_tokenizer()
+    (newline,) = words.encode("\n")
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": "1 + 1?"}]}] * 2)
+    config = GRPOConfig(**settings(tmp_path), num_generations=2, generation_kwargs={"eos_token_id": [1, newline]})
+    trainer = GRPOTrainer(
+        tiny(vocab_size=len(words)), even_share, config, rows, processing_class=words, tools=[look_up]
+    )
+    suffix = trainer._get_tool_suffix_ids([{"role": "tool", "name": "look_up", "content": "2"}])
+    assert words.decode(suffix).startswith("\n<|im_start|>user")
+    assert newline in trainer.eos_token_ids

@@ -32,6 +32,7 @@ SIGNATURES = {
     ),
     "trl.GRPOTrainer._prepare_inputs": "(self, generation_batch)",
     "trl.GRPOTrainer._tokenize_prompts": "(self, prompts)",
+    "trl.GRPOTrainer._get_tool_suffix_ids": "(self, tool_messages)",
     "trl.GRPOTrainer._tool_call_loop": (
         "(self, prompts, prompt_ids, completion_ids, completions, logprobs, sampling_mask, images, multimodal_fields)"
     ),

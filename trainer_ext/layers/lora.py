@@ -147,7 +147,8 @@ class LoraLinear(peft_layers.Linear, KernelLoraLayer):
     def fusable(self) -> bool:
         """Return whether this is plain LoRA on a frozen weight. Dropout, DoRA and the like take PEFT's forward."""
         names = self.enabled_adapters()
-        if names and not can_bypass(self.base_layer):
+        factors = [side[name] for side in (self.lora_A, self.lora_B) for name in names]
+        if names and not all(map(can_bypass, [self.base_layer, *factors])):
             log_once("LoRA is not fused into the linear layers that have hooks or another forward.")
             return False
         is_plain = not any(

@@ -79,6 +79,7 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
         self.generation_options = rollout_options(self.model, options, inherit=not use_vllm)
         params = sampling_params(self.generation_options, vocab_size_of(self.model))
         self.rollout_backend = self._make_backend(params, server)
+        self._model_eos_token_ids = self.eos_token_ids
         # TRL counts a completion as truncated unless it ends in one of these.
         self.eos_token_ids = list(dict.fromkeys([*self.eos_token_ids, *params.stop_token_ids]))
         self.num_completions_to_print = 0  # `log` prints them, escaped.
@@ -162,6 +163,15 @@ class GRPOTrainer(GRPOResume, trl.GRPOTrainer):
         self.rollout_backend.complete(sequences)
         # Copies, since TRL extends them in place.
         return [list(each.output_ids) for each in sequences], [list(each.logprobs) for each in sequences], None
+
+    def _get_tool_suffix_ids(self, *args: Any, **kwargs: Any) -> list[int]:
+        # TRL drops the first token if it is an EOS. A user's stop id, such as a newline, is part of the template.
+        stop_token_ids = self.eos_token_ids
+        self.eos_token_ids = self._model_eos_token_ids
+        try:
+            return super()._get_tool_suffix_ids(*args, **kwargs)
+        finally:
+            self.eos_token_ids = stop_token_ids
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         result = super()._tool_call_loop(*args, **kwargs)
