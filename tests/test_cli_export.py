@@ -107,7 +107,7 @@ def test_a_quantized_base_merges_unquantized(tmp_path, name):
 @pytest.mark.parametrize("name", ["DeepSeek-V3", "DeepSeek-V4-Flash"])
 def test_a_quantized_mtp_layer_is_dequantized_with_the_rest(tmp_path, name):
     write_published(name, tmp_path / "base")
-    load_model(tmp_path / "base", LoraConfig(r=2)).save_pretrained(tmp_path / "adapter")
+    load_model(tmp_path / "base", LoraConfig(r=2), use_kernels=False).save_pretrained(tmp_path / "adapter")
     assert export(tmp_path, "merged") == 0
     base, merged = stored_tensors(tmp_path / "base"), stored_tensors(tmp_path / "out")
     ((layer, mtp),) = PUBLISHED[name].extra.items()

@@ -21,6 +21,7 @@ from support.tiny import (
     token_lists,
     tokenizer,
 )
+from transformers import PreTrainedModel
 
 import trainer_ext
 from trainer_ext import GRPOConfig, GRPOTrainer, load_model
@@ -109,6 +110,16 @@ def test_without_lora_every_weight_trains_as_in_stock(tmp_path, family):
     folder = saved(tmp_path / "model", tiny(family))
     options = {"beta": 0.1, "model_init_kwargs": {"use_kernels": False}}
     torch.testing.assert_close(*train_both(tmp_path, lambda: folder, None, **options), atol=2e-5, rtol=2e-4)
+
+
+def test_a_reference_model_takes_no_hub_kernels_where_the_policy_has_none(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, use_kernels, *rest: asked.append(use_kernels))
+    config = GRPOConfig(**settings(tmp_path), num_generations=2, beta=0.1)
+    trainer = GRPOTrainer(saved(tmp_path / "model"), even_share, config, prompts())
+    assert trainer.ref_model is not None
+    assert asked == [False, False]
+    assert config.model_init_kwargs is None
 
 
 @pytest.mark.gpu

@@ -10,7 +10,19 @@ import torch
 from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM, LoraConfig
 from support.exports import COMMITS, REPOSITORY, distance, offline_hub, run_export, stock_model
-from support.tiny import adapter_weights, even_share, exchanges, logged, lora, prompts, saved, settings, tiny, tokenizer
+from support.tiny import (
+    DEVICE,
+    adapter_weights,
+    even_share,
+    exchanges,
+    logged,
+    lora,
+    prompts,
+    saved,
+    settings,
+    tiny,
+    tokenizer,
+)
 from transformers import AutoModelForCausalLM
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
@@ -65,7 +77,9 @@ def test_what_the_user_gives_wins_over_the_record():
 
 def test_a_config_that_was_changed_before_we_saw_the_model_is_recorded():
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
-    model = load_model(AutoModelForCausalLM.from_pretrained(saved("base", small()), rope_parameters=rope), lora())
+    model = load_model(
+        AutoModelForCausalLM.from_pretrained(saved("base", small()), rope_parameters=rope).to(DEVICE), lora()
+    )
     model.save_pretrained("adapter")
     assert read_base_record(Path("adapter")).config_changes == {"rope_parameters": rope}
     assert run_export("adapter", "merged", "merged")[0] == 0

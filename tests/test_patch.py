@@ -55,9 +55,11 @@ def changed_pair(path, change, when, family="qwen3_moe"):
 
 
 def warnings(caplog):
-    """Return the warnings, but for the one that every run on a CPU gets."""
+    """Return the warnings, but for those that every fp32 run on this device gets."""
     messages = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-    return [message for message in messages if not message.startswith("Running on")]
+    return [
+        message for message in messages if not message.startswith(("Running on", "The update attends one sequence"))
+    ]
 
 
 def test_loading_logs_the_fast_paths_once_and_warns_of_nothing(caplog):

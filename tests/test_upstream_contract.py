@@ -255,6 +255,7 @@ def test_a_private_function_has_the_signature_that_we_call_or_override(path):
 
 @pytest.mark.parametrize("path", [*ATTRIBUTES, *TORCH, *LM_EVAL])
 def test_a_private_member_exists(path):
+    pytest.importorskip(path.partition(".")[0])
     assert has_member(path)
 
 
@@ -265,9 +266,11 @@ def test_a_private_name_is_still_used_by_the_code_that_owns_it(path):
 
 
 def test_every_private_name_that_we_use_is_listed():
+    pytest.importorskip("lm_eval")
     unlisted = [f"{place} uses {name}" for name, place in foreign_private_names().items() if name not in LISTED]
     assert not unlisted, "\n".join(sorted(unlisted))
 
 
 def test_every_listed_name_is_in_use():
+    pytest.importorskip("lm_eval")
     assert LISTED - set(foreign_private_names()) == set()

@@ -62,12 +62,10 @@ class ModelSetup(Trainer):
 
         trl_logger = logging.getLogger(init.__module__)
         quiet = _NotAlreadyInstantiated()
-        if by_name:
-            trl_logger.addFilter(quiet)
-        # TRL loads reward models with these options too, and the adapter is the policy's alone.
         init_kwargs = args.model_init_kwargs
-        if init_kwargs and "adapter" in init_kwargs:
-            args.model_init_kwargs = {key: value for key, value in init_kwargs.items() if key != "adapter"}
+        if by_name or init_kwargs is None:
+            trl_logger.addFilter(quiet)
+        args.model_init_kwargs = _options_of_other_models(init_kwargs or {}, base_model(model))
         try:
             init(self, **{**given, "model": model, "peft_config": config})
         finally:
@@ -102,6 +100,17 @@ def model_request(given: dict[str, Any]) -> LoadRequest:
         options["quantization_config"] = given["quantization_config"]
     weight_format = getattr(args, "weight_format", "auto")
     return resolve_request(given["model"], adapter, weight_format, getattr(args, "fp8_activations", None), options)
+
+
+def _options_of_other_models(init_kwargs: dict[str, Any], policy: PreTrainedModel) -> dict[str, Any]:
+    """Return the `model_init_kwargs` with which TRL loads reference and reward models.
+
+    The adapter is the policy's alone. A reference on the Hub's kernels would round otherwise than a policy without.
+    """
+    options = {key: value for key, value in init_kwargs.items() if key != "adapter"}
+    if not policy.use_kernels:
+        options.setdefault("use_kernels", False)
+    return options
 
 
 def _processing_class(
