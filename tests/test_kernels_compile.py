@@ -32,6 +32,7 @@ def kernels_in_the_source():
     return set(jit_functions) & set(launched)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(target):
     command = [sys.executable, ROOT / "tests/support/compile_ahead.py", target, "bf16", "fp8", "nvfp4", "mxfp4"]

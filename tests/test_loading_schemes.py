@@ -64,6 +64,7 @@ def test_compressed_tensors(tmp_path, scheme):
     assert len(assert_trains_like(tmp_path / "model", reference)) == 8
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="ModelOpt needs TorchScript, which this torch has dropped")
 def test_modelopt_nvfp4(tmp_path):
     quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
 

@@ -10,6 +10,8 @@ from support.tiny import lora, tiny
 from trainer_ext import load_model
 from trainer_ext.models.inspection import base_model
 
+EXPECTED_WARNINGS = ("Running on", "Tiles for", "The update attends one sequence")
+
 
 def halved(output):
     """Halve what the layer goes on with, so that a path which skips the change gives other results."""
@@ -55,11 +57,9 @@ def changed_pair(path, change, when, family="qwen3_moe"):
 
 
 def warnings(caplog):
-    """Return the warnings, but for those that every fp32 run on this device gets."""
+    """Return the warnings, but for those that any tiny fp32 model gets on this device."""
     messages = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-    return [
-        message for message in messages if not message.startswith(("Running on", "The update attends one sequence"))
-    ]
+    return [message for message in messages if not message.startswith(EXPECTED_WARNINGS)]
 
 
 def test_loading_logs_the_fast_paths_once_and_warns_of_nothing(caplog):

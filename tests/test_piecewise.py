@@ -21,6 +21,7 @@ from support.tiny import (
     token_lists,
     tokenizer,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
 from trainer_ext.cuda_graphs import piecewise, segments
@@ -123,6 +124,23 @@ def test_a_change_of_scale_or_a_broken_step_leaves_nothing_behind():
                 module.scale_layer(2)
 
 
+def test_backward_frees_each_layers_input_as_it_goes(replayed):
+    ours, _, runner = checkpointed(num_hidden_layers=3)
+    inputs = []
+    alive = []
+
+    def watch(_, args):
+        inputs.append(StorageWeakRef(args[0].untyped_storage()))
+        if len(inputs) == 2:
+            args[0].register_hook(lambda _: alive.append(not inputs[2].expired()))
+
+    for layer in base_model(ours).model.layers:
+        layer.register_forward_pre_hook(watch)
+    loss_of(ours, 1, 3, False, runner).backward()
+    assert len(replayed) == 6
+    assert alive == [False]
+
+
 def test_packed_rows_on_given_routes(replayed):
     ours, _, runner = checkpointed()
     ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 10, 0]], device=DEVICE)
@@ -180,8 +198,7 @@ def own_forward(model):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_a_graph_cannot_do_runs_eagerly_and_says_why(changes, change, reason, replayed, caplog, monkeypatch):
-    monkeypatch.setattr(ops, "uses_triton", lambda device: device.type != "cpu")
+def test_what_a_graph_cannot_do_runs_eagerly_and_says_why(changes, change, reason, replayed, caplog):
     ours, _, runner = checkpointed(num_hidden_layers=1, **changes)
     if change:
         change(ours)

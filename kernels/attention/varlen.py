@@ -52,11 +52,13 @@ def flash_attention(
 ) -> Tensor:
     """Run torch's varlen FlashAttention, whose causal mask aligns a segment's last query with its last key."""
     value_dim = value.shape[2]
+    if value_dim < query.shape[2]:
+        value = pad(value, (0, query.shape[2] - value_dim))
     window_sizes = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     output, *_ = torch.ops.aten._flash_attention_forward(
         query.contiguous(),
         metadata.gather(key),
-        metadata.gather(pad(value, (0, query.shape[2] - value_dim))),
+        metadata.gather(value),
         metadata.cu_seqlens_q,
         metadata.cu_seqlens_k,
         max(metadata.query_lens),

@@ -102,8 +102,11 @@ def _attention_function(
     if backend is not None:
         return lambda query, key, value: backend(module, query, key, value, options)
 
+    # A graphed layer keeps this function until the end of backward, so it must not hold the hidden states.
+    batch_shape = hidden_states.shape[:2]
+
     def sdpa(*tensors: Tensor) -> Tensor:
-        by_head = (each.unflatten(0, hidden_states.shape[:2]).transpose(1, 2) for each in tensors)
+        by_head = (tensor.unflatten(0, batch_shape).transpose(1, 2) for tensor in tensors)
         return ALL_ATTENTION_FUNCTIONS["sdpa"](module, *by_head, mask, **options)[0].flatten(0, 1)
 
     return sdpa
