@@ -9,6 +9,8 @@ from support.runs import assert_same_weights, checkpoints
 
 JOBS = ["sft", "fp8", "grpo", "accumulated"]
 
+pytestmark = pytest.mark.slow
+
 
 def launch_jobs(folder, world_size, *jobs):
     launcher = torchrun(world_size) if world_size > 1 else []

@@ -27,6 +27,8 @@ REFUSALS = {
     "no_memory": r"gathers all the weights.*expert_parallel_size",
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

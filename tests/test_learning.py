@@ -3,6 +3,8 @@
 import pytest
 from learning import grpo, pretrained
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def partly_right():

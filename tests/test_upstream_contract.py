@@ -255,7 +255,7 @@ def test_a_private_function_has_the_signature_that_we_call_or_override(path):
 
 @pytest.mark.parametrize("path", [*ATTRIBUTES, *TORCH, *LM_EVAL])
 def test_a_private_member_exists(path):
-    pytest.importorskip(path.partition(".")[0])
+    pytest.importorskip(re.split("[.:]", path)[0])
     assert has_member(path)
 
 

@@ -49,7 +49,9 @@ def serve_arguments(printed):
     parser.add_argument("--max-lora-rank", type=int)
     for name in ("enable-lora", "enable-lora-embedding-modules", "no-enable-lora-embedding-modules"):
         parser.add_argument(f"--{name}", action="store_true")
-    return parser.parse_args(shlex.split(printed.partition("To serve it: vllm serve ")[2]))
+    arguments = parser.parse_args(shlex.split(printed.partition("To serve it: vllm serve ")[2]))
+    assert arguments.host == "127.0.0.1", "the server would load any path for anyone on the network"
+    return arguments
 
 
 def stock_model(folder):
