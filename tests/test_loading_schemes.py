@@ -64,9 +64,14 @@ def test_compressed_tensors(tmp_path, scheme):
     assert len(assert_trains_like(tmp_path / "model", reference)) == 8
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="ModelOpt needs TorchScript, which this torch has dropped")
+def modelopt_tensors():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("ModelOpt needs TorchScript, which this torch has dropped")
+    return pytest.importorskip("modelopt.torch.quantization.qtensor")
+
+
 def test_modelopt_nvfp4(tmp_path):
-    quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    quantizer = modelopt_tensors().NVFP4QTensor
 
     def store(key, shape):
         quantized, scale, global_scale = quantizer.quantize(one_layer(shape)[0].weight.data, 16)
@@ -79,7 +84,7 @@ def test_modelopt_nvfp4(tmp_path):
 
 @pytest.mark.parametrize(("algorithm", "axis"), [("FP8", None), ("FP8_PER_CHANNEL_PER_TOKEN", 0)])
 def test_modelopt_fp8(tmp_path, algorithm, axis):
-    quantizer = pytest.importorskip("modelopt.torch.quantization.qtensor").FP8QTensor
+    quantizer = modelopt_tensors().FP8QTensor
 
     def store(key, shape):
         quantized, scale = quantizer.quantize(one_layer(shape)[0].weight.data, axis=axis)
