@@ -112,20 +112,9 @@ class Engine:
     def _append(self, sequence: Sequence, tokens: list[int], logprobs: list[float], routes: Tensor) -> bool:
         """Add one launch's tokens, up to the first stop token, and return whether the sequence has finished."""
         sequence.num_in_flight -= len(tokens)
-        if not self.stop_token_ids.isdisjoint(tokens):
-            count = next(index + 1 for index, token in enumerate(tokens) if token in self.stop_token_ids)
-            tokens = tokens[:count]
-            logprobs = logprobs[:count]
-            routes = routes[:count]
-            sequence.finish_reason = "stop"
-        sequence.output_ids += tokens
-        sequence.logprobs += logprobs
-        sequence.routes.append(routes)
-        self.num_generated += len(tokens)
-        if sequence.finish_reason is None and sequence.should_stop and sequence.should_stop(sequence.output_ids):
-            sequence.finish_reason = "stop"
-        if sequence.finish_reason is None and len(sequence.output_ids) == sequence.max_tokens:
-            sequence.finish_reason = "length"
+        count = sequence.append(tokens, logprobs, self.stop_token_ids)
+        sequence.routes.append(routes[:count])
+        self.num_generated += count
         return sequence.finish_reason is not None
 
     def _remove(self, sequence: Sequence) -> None:

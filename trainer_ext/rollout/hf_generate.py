@@ -104,17 +104,8 @@ class _PaddedBatch:
         tokens, logprobs = sample(logits, self.params, self.seeds, num_generated, seen)
         for sequence, token, logprob in zip(self.sequences, tokens.tolist(), logprobs.tolist(), strict=True):
             if sequence.finish_reason is None:
-                self._append(sequence, token, logprob)
+                self.on_tokens(sequence.append([token], [logprob], self.params.stop_token_ids))
         return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
-
-    def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
-        sequence.output_ids.append(token)
-        sequence.logprobs.append(logprob)
-        self.on_tokens(1)
-        if token in self.params.stop_token_ids or (sequence.should_stop and sequence.should_stop(sequence.output_ids)):
-            sequence.finish_reason = "stop"
-        elif len(sequence.output_ids) == sequence.max_tokens:
-            sequence.finish_reason = "length"
 
     def _record_routes(self) -> None:
         if not 0 < self.num_recorded_layers == len(self.batch.routes.used):

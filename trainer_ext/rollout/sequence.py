@@ -1,7 +1,7 @@
 """What to generate: a `Sequence` for each completion, and the `SamplingParams` that they share."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -50,6 +50,18 @@ class Sequence:
     def steps_left(self) -> int:
         """How many more decode steps may be launched for it."""
         return self.max_tokens - len(self.output_ids) - self.num_in_flight
+
+    def append(self, tokens: list[int], logprobs: list[float], stop_token_ids: Collection[int]) -> int:
+        """Add sampled tokens up to the first stop token, set `finish_reason` if they end it, and return how many."""
+        first_stop = next((index for index, token in enumerate(tokens) if token in stop_token_ids), None)
+        count = len(tokens) if first_stop is None else first_stop + 1
+        self.output_ids += tokens[:count]
+        self.logprobs += logprobs[:count]
+        if first_stop is not None or (self.should_stop and self.should_stop(self.output_ids)):
+            self.finish_reason = "stop"
+        elif len(self.output_ids) == self.max_tokens:
+            self.finish_reason = "length"
+        return count
 
 
 @dataclass(frozen=True)
