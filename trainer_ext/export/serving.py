@@ -36,9 +36,7 @@ def write_for_serving(
     named_base = saved.config.base_model_name_or_path if request.base_from_adapter else source.name
     revision = None if Path(source.name).is_dir() else source.options.get("revision")
     config.revision = getattr(revision, "resolved", revision)
-    rank = write_for_vllm(model, config, named_base, folder)
-    if rank > LORA_RANKS[-1]:
-        raise InputError(f"vLLM takes LoRA ranks up to {LORA_RANKS[-1]}, and this adapter has {rank}. Use --to merged.")
+    rank = max_lora_rank(write_for_vllm(model, config, named_base, folder), advice=" Use --to merged.")
     if saved.record:
         write_base_record(saved.record, folder)
     write_tokenizer_and_generation_config(source, saved, folder)
@@ -60,6 +58,13 @@ def write_for_serving(
         if (folder / GENERATION_CONFIG).exists():
             arguments += ["--generation-config", shown_as]
     return arguments + _lora_arguments(model, rank, shown_as)
+
+
+def max_lora_rank(rank: int, advice: str = "") -> int:
+    """Return the smallest `max_lora_rank` of vLLM's that fits `rank`. If none does, the error ends with `advice`."""
+    if rank > LORA_RANKS[-1]:
+        raise InputError(f"vLLM takes LoRA ranks up to {LORA_RANKS[-1]}, and this adapter has {rank}.{advice}")
+    return next(supported for supported in LORA_RANKS if supported >= rank)
 
 
 def _check_all_is_served(model: PreTrainedModel, saved: SavedAdapter, vocab_size: int) -> None:
@@ -91,7 +96,7 @@ def _base_arguments(
 
 
 def _lora_arguments(model: PreTrainedModel, rank: int, path: str) -> list[str]:
-    arguments = ["--enable-lora", "--max-lora-rank", str(next(size for size in LORA_RANKS if size >= rank))]
+    arguments = ["--enable-lora", "--max-lora-rank", str(rank)]
     layers = served_layers(model)
     adapts_kv_b_proj = any(name.endswith(".kv_b_proj.weight") for name in layers)
     if model.get_output_embeddings() in layers.values():

@@ -12,7 +12,7 @@ from trl import GRPOConfig
 
 from ..errors import InputError
 from ..export.adapted import lora_layers
-from ..export.serving import LORA_RANKS
+from ..export.serving import max_lora_rank
 from ..layers.experts import experts_modules
 from ..layers.quantized_tensor import format_of
 from ..loading.adapters import is_adapter
@@ -101,7 +101,7 @@ def colocate(args: GRPOConfig, model: PeftModel, params: SamplingParams) -> VLLM
             f"vLLM holds the checkpoint's {checkpoint_format} weights and the trainer {format_of(base)} ones, which"
             " raises mismatch/kl. A checkpoint that is stored in the trainer's format avoids that."
         )
-    max_lora_rank = _max_lora_rank(base)
+    rank = max_lora_rank(max(layer.r.get("default", 0) for _, layer in lora_layers(base)))
     apply_safe_defaults(checkpoint_format)
     max_num_seqs = args.per_device_train_batch_size * args.steps_per_generation
     # vLLM crashes in its warm-up if this is more than all the sequences can hold.
@@ -118,7 +118,7 @@ def colocate(args: GRPOConfig, model: PeftModel, params: SamplingParams) -> VLLM
             model_impl=args.vllm_model_impl,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max(max_num_batched_tokens, max_num_seqs),
-            max_lora_rank=max_lora_rank,
+            max_lora_rank=rank,
             max_model_len=args.vllm_max_model_length,
             gpu_memory_utilization=args.vllm_gpu_memory_utilization,
             enable_sleep_mode=args.vllm_enable_sleep_mode,
@@ -126,11 +126,3 @@ def colocate(args: GRPOConfig, model: PeftModel, params: SamplingParams) -> VLLM
             seed=args.seed,
             enable_return_routed_experts=getattr(args, "routing_replay", True) and any(experts_modules(base)),
         )
-
-
-def _max_lora_rank(model: nn.Module) -> int:
-    """Return the smallest `max_lora_rank` of vLLM's that fits the model's adapter."""
-    rank = max(layer.r.get("default", 0) for _, layer in lora_layers(model))
-    if rank > LORA_RANKS[-1]:
-        raise InputError(f"vLLM takes LoRA ranks up to {LORA_RANKS[-1]}, and this adapter has {rank}.")
-    return next(supported for supported in LORA_RANKS if supported >= rank)
