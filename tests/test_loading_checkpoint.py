@@ -13,11 +13,10 @@ from support.checkpoints import (
     assert_trains_like,
     block_fp8,
     edit_config,
-    modelopt_nvfp4,
-    mxfp4,
     write,
     write_shards,
 )
+from support.published import gpt_oss_mxfp4, modelopt_nvfp4
 from support.tiny import (
     lora,
     saved,
@@ -57,7 +56,9 @@ def test_ungated_nvfp4_experts_of_nemotron(tmp_path):
 
 
 def test_mxfp4_of_gpt_oss_as_published(tmp_path):
-    _, reference = write(tmp_path, tiny("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj"))
+    _, reference = write(
+        tmp_path, tiny("gpt_oss"), gpt_oss_mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj")
+    )
     assert len(assert_trains_like(tmp_path, reference)) == 4
 
 

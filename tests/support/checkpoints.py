@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from support.parity import check_logits_and_gradients
+from support.published import E4M3
 from support.tiny import (
     DEVICE,
     adapter_weights,
@@ -22,50 +23,18 @@ from support.tiny import (
 from trainer_ext import generate, load_model
 from trainer_ext.layers.quantized_tensor import QuantizedTensor
 
-E4M3 = torch.float8_e4m3fn
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 WIDE = {"hidden_size": 160, "moe_intermediate_size": 192}
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
 BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-def random_e2m1(*shape):
-    """Return random 4-bit values, packed two to a byte, and as floats."""
-    indices = torch.randint(16, shape)
-    return (indices[..., ::2] | indices[..., 1::2] << 4).to(torch.uint8), E2M1[indices]
-
-
-# Each format's function returns random stored tensors for one weight, and the values that they stand for.
-
-
 def block_fp8(key, shape):
+    """A writer like those of `published.py`, but with the scales in bf16."""
     rows, columns = shape
     data = (100 * torch.randn(shape)).clamp(-448, 448).to(E4M3)
     scale = ((0.5 + torch.rand(math.ceil(rows / 128), math.ceil(columns / 128))) * 7e-4).bfloat16()
     values = data.float() * scale.float().repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
     return {key: data, f"{key}_scale_inv": scale}, values
-
-
-def modelopt_nvfp4(key, shape):
-    rows, columns = shape
-    data, values = random_e2m1(rows, columns)
-    global_scale = (0.5 + torch.rand(())) * 2e-4
-    scale = (50 + 200 * torch.rand(rows, columns // 16)).to(E4M3)
-    stored = {
-        key: data,
-        f"{key}_scale": scale,
-        f"{key}_scale_2": global_scale,
-        key.replace("weight", "input_scale"): global_scale + 1,
-    }
-    return stored, values * scale.float().repeat_interleave(16, 1) * global_scale
-
-
-def mxfp4(key, shape):
-    count, inputs, outputs = shape
-    data, values = random_e2m1(count, outputs, inputs // 32, 32)
-    scale = torch.randint(120, 123, (count, outputs, inputs // 32))
-    values = (values * 2.0 ** (scale[..., None] - 127)).flatten(2).mT.contiguous()
-    return {f"{key}_blocks": data, f"{key}_scales": scale.to(torch.uint8)}, values
 
 
 def write(folder, model, store, config, chosen=lambda key: "proj" in key and "0.self_attn" not in key):

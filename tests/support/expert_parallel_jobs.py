@@ -10,8 +10,9 @@ from unittest.mock import patch
 
 from datasets import Dataset
 
-from support.checkpoints import BLOCK_FP8, block_fp8, mxfp4, write
+from support.checkpoints import BLOCK_FP8, block_fp8, write
 from support.launches import RANK, WORLD_SIZE, save_refusal, save_result
+from support.published import gpt_oss_mxfp4
 from support.tiny import (
     chat_tokenizer,
     even_share,
@@ -41,7 +42,9 @@ def write_checkpoints(folder):
     saved(folder / "qwen3_moe")
     saved(folder / "gpt_oss", tiny("gpt_oss"))
     write(folder / "fp8", tiny(), block_fp8, BLOCK_FP8)
-    write(folder / "mxfp4", tiny("gpt_oss"), mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj"))
+    write(
+        folder / "mxfp4", tiny("gpt_oss"), gpt_oss_mxfp4, {"quant_method": "mxfp4"}, lambda key: key.endswith("_proj")
+    )
 
 
 def job_settings(job, **changes):

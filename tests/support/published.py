@@ -72,7 +72,7 @@ def gpt_oss_mxfp4(key, shape):
     codes, values = _e2m1_codes(experts, outputs, inputs // 32, 32)
     exponents = torch.randint(120, 123, (experts, outputs, inputs // 32))
     values = values * 2.0 ** (exponents[..., None] - 127)
-    return {f"{key}_blocks": codes, f"{key}_scales": exponents.to(torch.uint8)}, values.flatten(2).mT
+    return {f"{key}_blocks": codes, f"{key}_scales": exponents.to(torch.uint8)}, values.flatten(2).mT.contiguous()
 
 
 def deepseek_v4_fp8(key, shape):
