@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from ..int_math import cdiv
 from ..quant.quant_ref import E4M3, E4M3_MAX
 from .kv_cache import BLOCK_SIZE, AttentionMetadata, KVCachePool, LayerCacheSpec
 
@@ -31,7 +32,7 @@ def paged_attention(
     for first in range(0, len(starts) - 1, count):
         tokens = slice(starts[first], starts[first + count])
         seq_lens = metadata.seq_lens[first : first + count, None].long()
-        table = metadata.block_table[first : first + count, : -(-int(seq_lens.max()) // BLOCK_SIZE)].long()
+        table = metadata.block_table[first : first + count, : cdiv(int(seq_lens.max()), BLOCK_SIZE)].long()
         q, k, v = (tensor[tokens].unflatten(0, (count, -1)) for tensor in (query, key, value))
         positions = seq_lens - q.shape[1] + torch.arange(q.shape[1], device=q.device)
         _store(pool, layer, table, positions, k, v)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..kernels.int_math import cdiv
+
 # The workspace is a few fp32 copies of this many values, which stay in the CPU's cache.
 CHUNK_VALUES = 2**18
 
@@ -30,7 +32,7 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, generator: torch.Ge
 def _round_to_bf16(exact: Tensor, generator: torch.Generator) -> Tensor:
     """Add 16 random bits below bf16's last one, and truncate: bf16 is the upper half of fp32."""
     # One draw gives the bits of four values. Drawing takes most of a merge's time.
-    draws = torch.empty(-(-len(exact) // 4), dtype=torch.int64).random_(-(2**63), None, generator=generator)
+    draws = torch.empty(cdiv(len(exact), 4), dtype=torch.int64).random_(-(2**63), None, generator=generator)
     bits = draws.view(torch.uint16)[: len(exact)].to(torch.int32).add_(exact.contiguous().view(torch.int32))
     return bits.bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 

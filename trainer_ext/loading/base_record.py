@@ -12,6 +12,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..kernels.int_math import cdiv
 from ..layers.quantized_tensor import QuantizedTensor
 from ..platforms.formats import WeightFormat
 from ..redaction import redact
@@ -109,7 +110,7 @@ def record_from_run(folder: Path, base_name: str | None) -> BaseRecord | None:
 
 def checksum(weight: Tensor) -> int:
     """Return a checksum of a matrix's first values, which is the same whether it is held in bf16 or fp32."""
-    rows = -(-FINGERPRINT_VALUES // weight.shape[1])
+    rows = cdiv(FINGERPRINT_VALUES, weight.shape[1])
     values = weight.detach()[:rows].flatten()[:FINGERPRINT_VALUES].to("cpu", torch.bfloat16)
     return zlib.crc32(values.view(torch.int16).numpy().tobytes())
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.kv_cache import BLOCK_SIZE
+from ..kernels.int_math import cdiv
 from .sequence import Sequence
 
 PADDING_BLOCK = 0  # The rows that pad a batch write here.
 
 
 def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_SIZE)
+    return cdiv(num_tokens, BLOCK_SIZE)
 
 
 @dataclass(eq=False)

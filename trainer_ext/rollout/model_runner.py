@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..cuda_graphs.capture import GraphCapturer, Replay
 from ..kernels.attention.kv_cache import AttentionMetadata, KVCachePool
+from ..kernels.int_math import cdiv
 from ..layers.decoder_layer import FusedAddNorm
 from ..layers.expert_group import ExpertGroup
 from ..layers.forward_batch import UNFORCED, ForwardBatch, stack_routes
@@ -144,7 +145,7 @@ class ModelRunner:
         lengths = [piece.end - piece.start for piece in chunk]
         tables = [piece.prefill.sequence.block_table for piece in chunk]
         # Triton would compile another kernel for a stride that is no multiple of 16.
-        width = -(-max(map(len, tables)) // 16) * 16
+        width = cdiv(max(map(len, tables)), 16) * 16
         metadata = AttentionMetadata(
             block_table=block_table_tensor(tables, len(chunk), width, self.batch.block_table.dtype).to(self.device),
             seq_lens=torch.tensor([piece.end for piece in chunk], dtype=torch.int32, device=self.device),
