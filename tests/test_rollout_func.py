@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
-from support.rollouts import unserved_hybrid
+from support.rollouts import count_prefills, unserved_hybrid
 from support.tiny import even_share, logged, lora, prompts, settings, tiny, tokenizer
 
 from trainer_ext import GRPOConfig, GRPOTrainer, generate
@@ -107,14 +107,13 @@ def test_the_update_is_corrected_whether_or_not_the_loop_returns_logprobs(tmp_pa
         pytest.param(lambda: tiny("qwen3_next"), id="hybrid", marks=pytest.mark.slow),
     ],
 )
-def test_a_later_turn_hits_the_prefix_cache_and_a_later_step_does_not(tmp_path, make_model):
+def test_a_later_turn_hits_the_prefix_cache_and_a_later_step_does_not(tmp_path, monkeypatch, make_model):
     model = make_model()
-    num_tokens = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: num_tokens.append(inputs[0].numel()))
+    num_tokens = count_prefills(monkeypatch)
     second_turns = []
     loop = Loop(False, lambda *_: num_tokens.clear(), lambda _: second_turns.append(max([0, *num_tokens])))
     trainer = trained(tmp_path, loop, model, max_steps=2, learning_rate=0.1)
-    # Its prefill has four rows of over 40 tokens, and only the observations are new. Replayed graphs call no hook.
+    # Its prefill has four rows of over 40 tokens, and only the observations are new. They may join decode steps.
     assert len(second_turns) == 2 and max(second_turns) < 40
     assert min(logged(trainer, "rollout/prefix_cache_hit_rate")) > 0.5
     assert max(logged(trainer, "mismatch/max_logprob_gap")) < 1e-3
