@@ -9,7 +9,7 @@ answer_column: answer
 system_prompt: Be brief.
 
 per_device_train_batch_size: 8
-max_steps: 4
-learning_rate: 2e-4
+max_steps: 12
+learning_rate: 3e-4
 activation_checkpointing: false
 output_dir: outputs/sft
