@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
+from .gc_pause import paused_gc
 from .launch import compile_only
 from .operands import Lora, Projection
 
@@ -27,6 +28,8 @@ def warmup(op: Callable[..., Tensor], x: Tensor, *operands: object) -> None:
         with (
             torch.accelerator.device_index(x.device.index),
             torch.set_grad_enabled(grad_enabled),
+            # Before Python 3.11.8, `ast.parse` fails if a finalizer lets another thread parse (CPython gh-106905).
+            paused_gc(),
             ThreadPoolExecutor() as compilers,
             triton.AsyncCompileMode(compilers),
         ):

@@ -1,5 +1,11 @@
 """After warm-up, no batch size compiles a kernel."""
 
+import ast
+import gc
+import inspect
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from support.kernel_cases import H100_INFO, MoECase, make_dispatcher, random_projection
@@ -10,7 +16,7 @@ from trainer_ext.platforms import ops
 pytest.importorskip("triton")
 import triton
 
-from trainer_ext.kernels.warmup import TOKEN_COUNTS
+from trainer_ext.kernels.warmup import TOKEN_COUNTS, warmup
 
 
 @pytest.mark.parametrize("role", [UP, DOWN, DENSE, *W8A8_ROLES.values()], ids=lambda role: role.name)
@@ -24,6 +30,33 @@ def test_the_token_counts_meet_every_config_of_an_fp8_model_on_hopper(role):
         return {gemm.select(role, tokens * top_k, torch.bfloat16, projection) for tokens in token_counts}
 
     assert configs(range(1, 3000)) == configs(TOKEN_COUNTS)
+
+
+def test_threads_parse_safely_during_warm_up():
+    """Triton's compile threads parse source. In early Python 3.11, a collection that yields the GIL breaks that."""
+    source = inspect.getsource(ast)
+    collections = []
+
+    def yield_the_gil(phase, info):
+        collections.append(phase)
+        time.sleep(1e-4)
+
+    def parse(depth):
+        return parse(depth - 1) if depth else ast.parse(source)
+
+    def op(x):
+        if len(x) == 1:
+            gc.callbacks.append(yield_the_gil)
+            try:
+                with ThreadPoolExecutor(4) as threads:
+                    list(threads.map(parse, range(8)))
+            finally:
+                gc.callbacks.remove(yield_the_gil)
+        return x
+
+    warmup(op, torch.empty(1, 8))
+    assert collections == []
+    assert gc.isenabled()
 
 
 @pytest.mark.gpu

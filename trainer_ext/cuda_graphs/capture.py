@@ -1,6 +1,5 @@
 """Capture CUDA graphs into one memory pool, with graph breaks wherever the caller wants them."""
 
-import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ..kernels.gc_pause import paused_gc
 from ..platforms.memory import graph_pools
 
 Replay = Callable[[], None]
@@ -54,10 +54,8 @@ class GraphCapturer:
         if not self.reserved_bytes:
             torch.cuda.empty_cache()  # During a capture, the allocator cannot give its cache back to make room.
         reserved_before = torch.cuda.memory_reserved(self.device)
-        was_collecting = gc.isenabled()
-        gc.disable()  # Freeing an old graph would invalidate this capture.
         try:
-            with torch.cuda.stream(self.stream):
+            with paused_gc(), torch.cuda.stream(self.stream):  # Freeing an old graph would invalidate this capture.
                 begin()
                 try:
                     yield graph_break
@@ -65,8 +63,6 @@ class GraphCapturer:
                     if capturing:
                         graph_break(last=True)
         finally:
-            if was_collecting:
-                gc.enable()
             self.reserved_bytes += torch.cuda.memory_reserved(self.device) - reserved_before
 
     def weak_view(self, tensor: Tensor) -> Tensor:
