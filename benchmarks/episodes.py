@@ -120,7 +120,7 @@ def counted_work() -> Iterator[Work]:
 
     def count_launch(runner: ModelRunner, bindings: model_runner.Bindings, steps: int) -> Any:
         work.decode_steps[runner.batch.size] += steps
-        work.captures += int(runner.use_graphs and runner.batch.size not in runner.graphs)
+        work.captures += int(runner.use_graphs and runner.batch.graph_key not in runner.graphs)
         return timed(launch, runner, bindings, steps)
 
     def count_prefill(*args: Any) -> Any:

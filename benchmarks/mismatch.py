@@ -23,6 +23,7 @@ MODES = {
     "fp8-activations": ({"weight_format": "fp8", "fp8_activations": True}, "auto"),
     "fp8-cache": ({"weight_format": "fp8", "fp8_activations": False}, "fp8"),
     "nvfp4": ({"weight_format": "nvfp4"}, "auto"),
+    "mxfp4": ({"weight_format": "mxfp4"}, "auto"),
 }
 
 
@@ -33,26 +34,50 @@ def flips_in_effect(routes, rollout_routes, counts):
     return forward.RoutingMetrics((differs * weights).sum() / weights.sum(), None)
 
 
-@torch.no_grad()
-def measure(model, prompts: list[list[int]], group: int, length: int, cache: str, stops: tuple[int, ...]) -> str:
+def random_prompts(count: int, length: int, vocab_size: int = 100000) -> list[list[int]]:
+    return torch.randint(vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def with_adapter(model, **loading):
+    """Load the model with LoRA of rank 16 whose B is not zero."""
+    model = load_model(model, LoraConfig(r=16), **loading)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=1e-3)
+    return model
+
+
+def roll_out(model, prompts: list[list[int]], group: int, length: int, cache="auto", stops=()) -> list[Sequence]:
     rows = [
         Sequence(tuple(prompt), derive_seed(i, copy), length)
         for i, prompt in enumerate(prompts)
         for copy in range(group)
     ]
     complete(model, rows, SamplingParams(stop_token_ids=stops), cache, record_routes=True, progress=False)
-    left = max(map(len, prompts))
+    return rows
+
+
+def score(model, rows: list[Sequence], replay: bool) -> tuple[torch.Tensor, forward.RoutingMetrics]:
+    """Return the update's log-prob of each sampled token less the rollout's, and the routing metrics."""
+    left = max(len(row.prompt_ids) for row in rows)
+    length = max(len(row.output_ids) for row in rows)
     ids = torch.full((len(rows), left + length), -1)
     for line, row in zip(ids, rows, strict=True):
         line[left - len(row.prompt_ids) : left + len(row.output_ids)] = torch.tensor([*row.prompt_ids, *row.output_ids])
     ids = ids.to(model.device)
+    routes = [torch.cat(row.routes) for row in rows if row.routes]
+    scoring = forward.ScoringOptions(routes=routes, replay=replay, with_routing_metrics=True)
+    scored = forward.score_completions(base_model(model), ids.clamp(min=0), ids >= 0, length, scoring)
+    logprobs = scored.logprobs.detach()[ids[:, left:] >= 0].double().cpu()
+    return logprobs - torch.tensor([x for row in rows for x in row.logprobs]), scored.routing
+
+
+@torch.no_grad()
+def measure(model, rows: list[Sequence]) -> str:
     cells = []
     for replay in (False, True):
-        routes = [torch.cat(row.routes) for row in rows]
-        scoring = forward.ScoringOptions(routes=routes, replay=replay, with_routing_metrics=True)
-        scored = forward.score_completions(base_model(model), ids.clamp(min=0), ids >= 0, length, scoring)
-        gaps = scored.logprobs[ids[:, left:] >= 0].double().cpu() - torch.tensor([x for r in rows for x in r.logprobs])
-        cells += [f"{(gaps.expm1() - gaps).mean():.1e}", f"{gaps.abs().max():.3f}", f"{scored.routing.flips:.1%}"]
+        gaps, routing = score(model, rows, replay)
+        cells += [f"{(gaps.expm1() - gaps).mean():.1e}", f"{gaps.abs().max():.3f}", f"{routing.flips:.1%}"]
     return " | ".join([str(len(gaps)), *cells])
 
 
@@ -69,7 +94,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     forward.routing_metrics = flips_in_effect
     stops = ()
-    prompts = torch.randint(100000, (options.prompts, 512), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts = random_prompts(options.prompts, 512)
     if options.model:
         tokenizer, lines = AutoTokenizer.from_pretrained(options.model), options.questions.read_bytes().splitlines()
         chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in lines[: options.prompts]]
@@ -81,9 +106,7 @@ if __name__ == "__main__":
     print("| mode | tokens | KL | largest gap | flipped routes | with replay: KL | largest gap | flipped routes |")
     for mode in options.modes:
         loading, cache = MODES[mode]
-        model = load_model(options.model or build(options.shape, options.layers), LoraConfig(r=16), **loading)
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                torch.nn.init.normal_(parameter, std=1e-3)
-        print(f"| {mode} | {measure(model, prompts, options.group, options.length, cache, stops)} |", flush=True)
+        model = with_adapter(options.model or build(options.shape, options.layers), **loading)
+        rows = roll_out(model, prompts, options.group, options.length, cache, stops)
+        print(f"| {mode} | {measure(model, rows)} |", flush=True)
         del model

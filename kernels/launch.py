@@ -8,6 +8,8 @@ With PDL, a kernel can start while the previous one still runs. It starts once e
 2. Most kernels begin with `gdc_wait_and_launch_dependents`. They let the next kernel start only after their own wait,
    so the next may read whatever was complete before them without waiting.
 3. A kernel with DEFER_WAIT uses that: it works on such older data beside the previous kernel, and waits late.
+4. Decode's short kernels let the next one start before their own wait, so that a run of them loads its weights ahead.
+   The next may then read early only weights, and what was complete before the last kernel that kept rule 2.
 """
 
 from collections.abc import Callable
@@ -51,3 +53,10 @@ def gdc_wait_and_launch_dependents(ENABLED: tl.constexpr):
     """Wait for the previous kernel, and then let the next one start."""
     gdc_wait(ENABLED)
     gdc_launch_dependents(ENABLED)
+
+
+@triton.jit
+def gdc_launch_dependents_and_wait(ENABLED: tl.constexpr):
+    """Let the next kernel start, and then wait for the previous one. See rule 4."""
+    gdc_launch_dependents(ENABLED)
+    gdc_wait(ENABLED)

@@ -8,9 +8,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .finish_sum import load_pairs, load_token, sum_arguments
 from .int_math import next_power_of_2
-from .launch import gdc_wait_and_launch_dependents, launch, pdl_options
+from .launch import gdc_launch_dependents, gdc_wait, gdc_wait_and_launch_dependents, launch, pdl_options
 from .operands import DeviceInfo, needs_grad
+from .pending_sum import PendingSum, as_pending
 from .rms_norm_ref import BlockOutput, Norm
 
 
@@ -73,8 +75,13 @@ def _round(x, dtype: tl.constexpr):
 @triton.jit
 def _add_rms_norm_kernel(
     residual_ptr,  # [T, N]
-    x_ptr,  # [T, N]. This and the next five are the parts of a `BlockOutput`, of which those five may be None.
-    branch_weight_ptr,  # [N]
+    partials_ptr,  # This and the next five are the block's output, as `finish_sum.py` takes it.
+    topk_ids_ptr,
+    topk_weights_ptr,
+    pair_rows_ptr,
+    num_experts,
+    split_stride,
+    branch_weight_ptr,  # [N]. This and the next four are the other parts of a `BlockOutput`, and may be None.
     other_branch_ptr,  # [T, N]
     post_weight_ptr,  # [N]
     sum_scale_ptr,  # [1]
@@ -86,6 +93,8 @@ def _add_rms_norm_kernel(
     branch_eps,
     post_eps,
     eps,
+    NUM_SPLITS: tl.constexpr,
+    TOP_K: tl.constexpr,
     ZERO_CENTERED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -93,18 +102,22 @@ def _add_rms_norm_kernel(
     """Add a block's output to the residual, and normalize the sum.
 
     Each step is rounded, as it is in training, where these are separate ops.
-    Grid: (T,). One program handles one token, in one block. PDL: waits before its first load.
+    Grid: (T,). One program handles one token, in one block.
+    PDL: loads the norms' weights and the routing, and then waits. The experts' first GEMM has waited for the routing.
     """
     dtype: tl.constexpr = sum_ptr.dtype.element_ty
+    gdc_launch_dependents(USE_PDL)
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK_N)
-    offsets = tl.program_id(0).to(tl.int64) * N + columns
+    offsets = token * N + columns
     mask = columns < N
-    gdc_wait_and_launch_dependents(USE_PDL)
-    x = tl.load(x_ptr + offsets, mask, other=0.0).to(tl.float32)
-    residual = tl.load(residual_ptr + offsets, mask, other=0.0).to(tl.float32)
     scale = load_norm_scale(weight_ptr, columns, mask, ZERO_CENTERED)
     branch_scale = load_norm_scale(branch_weight_ptr, columns, mask, False)
     post_scale = load_norm_scale(post_weight_ptr, columns, mask, False)
+    pairs = load_pairs(topk_ids_ptr, topk_weights_ptr, pair_rows_ptr, num_experts, token, TOP_K)
+    gdc_wait(USE_PDL)
+    residual = tl.load(residual_ptr + offsets, mask, other=0.0).to(tl.float32)
+    x = load_token(partials_ptr, pairs, token, columns, N, split_stride, NUM_SPLITS, dtype)
     if branch_weight_ptr is not None:
         x = _round(x * _inv_rms(x, N, branch_eps) * branch_scale, dtype)
     if other_branch_ptr is not None:
@@ -168,11 +181,12 @@ def fused_add_rms_norm(
     n = residual.shape[-1]
     branch_norm = output.branch_norm or Norm(None, 0.0)
     post_norm = output.post_norm or Norm(None, 0.0)
+    x = output.x if isinstance(output.x, PendingSum) else as_pending(output.x.contiguous())
     total = residual.new_empty(residual.shape)
     out = residual.new_empty(residual.shape)
     launch(_add_rms_norm_kernel, residual.numel() // n)(
         residual_ptr=residual.contiguous(),
-        x_ptr=output.x.contiguous(),
+        **sum_arguments(x),
         branch_weight_ptr=branch_norm.weight,
         other_branch_ptr=None if output.other_branch is None else output.other_branch.contiguous(),
         post_weight_ptr=post_norm.weight,
@@ -186,5 +200,7 @@ def fused_add_rms_norm(
         eps=norm.eps,
         ZERO_CENTERED=norm.zero_centered,
         **_row_options(n, device_info),
+        # Left to itself, ptxas saves registers by loading one row after another.
+        **({"maxnreg": 128} if device_info.hopper and x.routing else {}),
     )
     return total, out

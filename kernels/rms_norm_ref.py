@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .pending_sum import PendingSum
+
 
 class Norm(NamedTuple):
     """An RMSNorm over the last dimension, or over each run of `group_size` values in it.
@@ -38,7 +40,7 @@ class BlockOutput(NamedTuple):
     Any part but `x` may be missing. The norms are plain: they have a weight, no groups, and are not zero-centered.
     """
 
-    x: Tensor
+    x: Tensor | PendingSum
     branch_norm: Norm | None = None
     other_branch: Tensor | None = None
     post_norm: Norm | None = None
@@ -48,6 +50,7 @@ class BlockOutput(NamedTuple):
 
 def add_to_residual(residual: Tensor, output: BlockOutput) -> Tensor:
     x = output.x
+    assert isinstance(x, Tensor), "only the kernel takes a pending sum"
     if output.branch_norm:
         x = rms_norm(x, output.branch_norm)
     if output.other_branch is not None:

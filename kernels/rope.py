@@ -9,9 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .finish_sum import load_row, split_stride
 from .int_math import cdiv, next_power_of_2
-from .launch import gdc_wait_and_launch_dependents, launch, pdl_options
+from .launch import gdc_launch_dependents_and_wait, launch, pdl_options
 from .operands import DeviceInfo, needs_grad
+from .pending_sum import PendingSum
 from .rms_norm import load_norm_scale
 from .rms_norm_ref import Norm
 from .rope_ref import Rotary
@@ -40,6 +42,8 @@ def _rope_heads(
     head_stride,
     eps,
     head_block,
+    split_stride,
+    NUM_SPLITS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     NORM: tl.constexpr,
@@ -54,6 +58,7 @@ def _rope_heads(
 
     A head is in three parts: the pairs' first members, their second members, and the rest, which is not rotated.
     """
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
     NUM_REST: tl.constexpr = HEAD_DIM - 2 * NUM_PAIRS
     PAIRS_START: tl.constexpr = NUM_REST if AT_END else 0
     REST_START: tl.constexpr = 0 if AT_END else 2 * NUM_PAIRS
@@ -81,10 +86,10 @@ def _rope_heads(
         sin = _load(sin_ptr + pairs, pair_mask)
     if x_ptr is not None:
         if NUM_PAIRS > 0:
-            x1 = _load(x_ptr + x_rows + first, pair_mask)
-            x2 = _load(x_ptr + x_rows + second, pair_mask)
+            x1 = load_row(x_ptr + x_rows + first, pair_mask, split_stride, NUM_SPLITS, dtype)
+            x2 = load_row(x_ptr + x_rows + second, pair_mask, split_stride, NUM_SPLITS, dtype)
         if NUM_REST > 0:
-            x3 = _load(x_ptr + x_rows + rest, rest_mask)
+            x3 = load_row(x_ptr + x_rows + rest, rest_mask, split_stride, NUM_SPLITS, dtype)
     if NORM != NO_NORM:
         squares = 0.0
         if NUM_PAIRS > 0:
@@ -165,6 +170,8 @@ def _rope_kernel(
     sin_ptr,  # [T, NUM_PAIRS]
     cos_stride,
     sin_stride,
+    split_stride,
+    NUM_SPLITS: tl.constexpr,  # If over 1, the three inputs are partial sums, this many and `split_stride` apart.
     Q_HEADS: tl.constexpr,
     Q_DIM: tl.constexpr,
     Q_NORM: tl.constexpr,
@@ -189,7 +196,7 @@ def _rope_kernel(
     Grid: (T, head blocks of the query + the key + the value). One program handles BLOCK_HEADS heads of one token.
     PDL: waits at the start.
     """
-    gdc_wait_and_launch_dependents(USE_PDL)
+    gdc_launch_dependents_and_wait(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     cos_ptr += token * cos_stride
     sin_ptr += token * sin_stride
@@ -199,16 +206,19 @@ def _rope_kernel(
     if k_block < 0:
         _rope_heads(
             q_ptr, q_grad_ptr, q_out_ptr, q_weight_ptr, cos_ptr, sin_ptr, q_token_stride, q_head_stride, q_eps, q_block,
+            split_stride, NUM_SPLITS,
             Q_HEADS, Q_DIM, Q_NORM, NUM_PAIRS, INTERLEAVED, AT_END, BLOCK_HEADS, BLOCK_PAIRS, Q_BLOCK_REST,
         )  # fmt: skip
     elif v_block < 0:
         _rope_heads(
             k_ptr, k_grad_ptr, k_out_ptr, k_weight_ptr, cos_ptr, sin_ptr, k_token_stride, k_head_stride, k_eps, k_block,
+            split_stride, NUM_SPLITS,
             K_HEADS, K_DIM, K_NORM, NUM_PAIRS, INTERLEAVED, AT_END, BLOCK_HEADS, BLOCK_PAIRS, K_BLOCK_REST,
         )  # fmt: skip
     elif V_HEADS > 0:
         _rope_heads(
             v_ptr, v_grad_ptr, v_out_ptr, v_weight_ptr, cos_ptr, sin_ptr, v_token_stride, v_head_stride, v_eps, v_block,
+            split_stride, NUM_SPLITS,
             V_HEADS, V_DIM, V_NORM, 0, False, False, BLOCK_HEADS, 1, V_BLOCK_REST,
         )  # fmt: skip
 
@@ -242,9 +252,11 @@ def _launch_rope(
     rotary: Rotary,
     norms: Sequence[Norm | None],
     device_info: DeviceInfo,
+    pending: PendingSum | None = None,
 ) -> tuple[Tensor, ...]:
-    """Return the outputs or, given their gradients, the gradients of the inputs."""
-    outputs = tuple(each.new_empty(each.shape) for each in grad_outputs or inputs if each is not None)
+    """Return the outputs or, given their gradients, those of the inputs, which may be `pending`'s first split."""
+    dtype = pending.dtype if pending else None
+    outputs = tuple(each.new_empty(each.shape, dtype=dtype) for each in grad_outputs or inputs if each is not None)
     num_tokens, _, query_dim = outputs[0].shape
     num_pairs = rotary.cos.shape[1]
     block_heads = max(1, VALUES_PER_PROGRAM // next_power_of_2(query_dim))
@@ -258,6 +270,8 @@ def _launch_rope(
         sin_ptr=rotary.sin,
         cos_stride=rotary.cos.stride(0),
         sin_stride=rotary.sin.stride(0),
+        split_stride=split_stride(pending) if pending else 0,
+        NUM_SPLITS=len(pending.partials) if pending else 1,
         NUM_PAIRS=num_pairs,
         INTERLEAVED=rotary.interleaved,
         AT_END=rotary.at_end,
@@ -298,3 +312,18 @@ def rope(
     if needs_grad(*heads):
         return _Rope.apply(rotary, norms, device_info, *heads)
     return _launch_rope(heads, None, rotary, norms, device_info)
+
+
+def rope_pending(
+    projected: PendingSum,
+    widths: list[int],
+    head_dim: int,
+    rotary: Rotary,
+    norms: Sequence[Norm | None],
+    device_info: DeviceInfo,
+) -> tuple[Tensor, ...]:
+    """Apply `rope` to a query, key and value of these widths, side by side. If there are two, the key is the value."""
+    parts = projected.partials[0].split(widths, 1)
+    heads = [each.unflatten(1, (-1, head_dim)) for each in (*parts[:2], parts[-1])]
+    rotary = rotary._replace(cos=_with_dense_rows(rotary.cos), sin=_with_dense_rows(rotary.sin))
+    return _launch_rope(heads, None, rotary, norms, device_info, projected)

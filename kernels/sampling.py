@@ -69,33 +69,29 @@ def gumbel_max_sample(logits: Tensor, seeds: Tensor, positions: Tensor) -> Tenso
 
 @triton.jit
 def _logsumexp_kernel(
-    logits_ptr,  # [sequences, vocab_size]
-    out_ptr,  # [sequences]
-    vocab_size,
+    logits_ptr,  # [sequences, width]
+    out_ptr,  # [sequences, blocks]
+    width,
     BLOCK: tl.constexpr,
 ):
-    """Compute logsumexp with a running maximum, as in online softmax.
+    """Compute the logsumexp of each block of a row.
 
-    Grid: (sequences,). One program handles one sequence. No PDL.
+    Grid: (blocks, sequences). One program handles BLOCK values of one sequence. No PDL.
     """
-    sequence = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, BLOCK)
-    running_max = -1e30  # Finite, so that a block of -inf gives no NaN.
-    sums = tl.zeros((BLOCK,), tl.float32)
-    for start in tl.range(0, vocab_size, BLOCK, num_stages=3):
-        logits_ptrs = logits_ptr + sequence * vocab_size + start + lanes
-        logits = tl.load(logits_ptrs, start + lanes < vocab_size, other=-float("inf"))
-        new_max = tl.maximum(running_max, tl.max(logits))
-        sums = sums * tl.exp(running_max - new_max) + tl.exp(logits - new_max)
-        running_max = new_max
-    tl.store(out_ptr + sequence, running_max + tl.log(tl.sum(sums)))
+    sequence = tl.program_id(1).to(tl.int64)
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    logits = tl.load(logits_ptr + sequence * width + columns, columns < width, other=-float("inf"))
+    largest = tl.maximum(tl.max(logits), -1e30)  # Finite, so that a block of -inf gives no NaN.
+    result = largest + tl.log(tl.sum(tl.exp(logits - largest)))
+    tl.store(out_ptr + sequence * tl.num_programs(0) + tl.program_id(0), result)
 
 
 def logsumexp(logits: Tensor) -> Tensor:
-    """Return `logits.logsumexp(1)`."""
-    num_sequences, vocab_size = logits.shape
-    out = logits.new_empty(num_sequences)
-    launch(_logsumexp_kernel, num_sequences)(
-        logits_ptr=logits.contiguous(), out_ptr=out, vocab_size=vocab_size, BLOCK=4096, num_warps=8
+    """Return `logits.logsumexp(1)`: that of the blocks' own, so that even one row is spread over the GPU."""
+    num_sequences, width = logits.shape
+    num_blocks = cdiv(width, SAMPLE_BLOCK)
+    out = logits.new_empty(num_sequences, num_blocks)
+    launch(_logsumexp_kernel, num_blocks, num_sequences)(
+        logits_ptr=logits.contiguous(), out_ptr=out, width=width, BLOCK=SAMPLE_BLOCK
     )
-    return out
+    return out[:, 0] if num_blocks == 1 else logsumexp(out)

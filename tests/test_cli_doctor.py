@@ -6,7 +6,7 @@ import os
 
 import pytest
 import torch
-from models import REFERENCE, config_of
+from models import REFERENCE, SHAPES, config_of
 from peft import LoraConfig
 from support.published import PUBLISHED, write_published
 from support.tiny import FAMILIES, saved, tiny, tiny_config
@@ -39,11 +39,21 @@ def doctor(capsys):
     return run
 
 
-def test_doctor_describes_another_machine(doctor):
+def fp16_model(folder):
+    """Save the config of a model that the Hopper kernel cannot run."""
+    config = config_of(REFERENCE, layers=2)
+    config.dtype = torch.float16
+    config.save_pretrained(folder / "fp16")
+    return folder / "fp16"
+
+
+def test_doctor_describes_another_machine(tmp_path, doctor):
     report = doctor("--platform", "cuda", "--device", "NVIDIA H200 NVL", "--capability", "9.0")
     assert (report["platform"], report["device"], report["capability"]) == ("cuda", "NVIDIA H200 NVL", "9.0")
     assert report["formats"]["fp8"]["backend"] == "triton" and report["env"] == NO_DEEPGEMM
-    experts = doctor("--device", "NVIDIA H200 NVL", "--weight-format", "nvfp4")["tables"]["experts"]
+    experts = doctor("--model", fp16_model(tmp_path), "--device", "NVIDIA H200 NVL", "--weight-format", "nvfp4")[
+        "tables"
+    ]["experts"]
     assert (experts["file"], experts["match"]) == ("E=128,N=768,device_name=NVIDIA_H200,dtype=nvfp4.json", "family")
     assert not NO_DEEPGEMM.keys() & os.environ.keys()
     report = doctor("--device", "NVIDIA GeForce RTX 5090", "--weight-format", "bf16")
@@ -62,12 +72,19 @@ def test_doctor_says_which_kernel_runs_and_where_its_tile_comes_from(tmp_path, d
     entry, runs = experts()
     assert (entry["file"], entry["match"], entry["unused_file"]) == (None, "heuristic", path.name)
     assert runs == {("hopper", "heuristic")}
-    entry, runs = experts("--lora-rank", 4)
+    entry, runs = experts("--model", fp16_model(tmp_path))
     assert (entry["file"], entry["match"], runs) == (path.name, "exact", {("grouped", "table")})
     assert entry["gemms"]["up"][0] == {"tokens": 1, "source": "table", **vars(tile)}
     assert experts("--capability", "7.5")[1] == set()
     assert main(["doctor", "--device", "NVIDIA H20"]) == 0
     assert "dense: split_k (heuristic) to 128 tokens, then hopper (heuristic)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("model", SHAPES)
+def test_doctor_says_which_models_can_be_batch_invariant(model, tmp_path, doctor):
+    config_of(model, layers=6).save_pretrained(tmp_path)
+    report = doctor("--model", tmp_path, "--device", "NVIDIA H200")["model"]["batch_invariant"]
+    assert report["supported"] == (model != "qwen4-35b"), report["reason"]
 
 
 @pytest.mark.parametrize(
@@ -77,8 +94,9 @@ def test_doctor_says_which_kernel_runs_and_where_its_tile_comes_from(tmp_path, d
         (REFERENCE, {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}, "grouped"),
         (REFERENCE, {"dtype": torch.float16}, "grouped"),
         ("gpt-oss-20b", {}, "grouped"),
+        ("gpt-oss-20b", {"quantization_config": {"quant_method": "mxfp4"}}, "hopper"),
     ],
-    ids=["block-fp8", "per-tensor-fp8", "fp16", "bias"],
+    ids=["block-fp8", "per-tensor-fp8", "fp16", "column-major", "mxfp4-with-bias"],
 )
 def test_doctor_knows_what_keeps_a_model_off_the_hopper_kernel(model, settings, kernel, tmp_path, doctor):
     config = config_of(model, layers=2)
@@ -86,7 +104,8 @@ def test_doctor_knows_what_keeps_a_model_off_the_hopper_kernel(model, settings, 
     config.save_pretrained(tmp_path)
     tables = doctor("--model", tmp_path, "--device", "NVIDIA H20")["tables"]
     assert {size["kernel"] for size in tables["experts"]["gemms"]["down"]} == {kernel}
-    assert tables[f"dense N=4096,K={config.hidden_size}"]["gemms"]["dense"][-1]["kernel"] == kernel
+    dense_kernel = "hopper" if model == "gpt-oss-20b" else kernel  # Only its experts are column-major.
+    assert tables[f"dense N=4096,K={config.hidden_size}"]["gemms"]["dense"][-1]["kernel"] == dense_kernel
 
 
 def test_doctor_estimates_memory_from_a_config(tmp_path, doctor, capsys):
@@ -140,6 +159,8 @@ def test_doctor_sizes_a_recipes_run_and_flags_override_it(tmp_path, doctor, caps
     assert main(["doctor", *smaller]) == 0 and "the others wait" in capsys.readouterr().out
     recipe.write_text(f"model_name_or_path: {tmp_path}\nmax_completion_length: long\n")
     assert main(["doctor", *smaller]) == 2 and "line 2: `max_completion_length`" in capsys.readouterr().err
+    recipe.write_text(f"model_name_or_path: {tmp_path}\nmax_completion_length: 8\ncpu_offload: weights\n")
+    assert main(["doctor", *smaller]) == 2 and "line 3: `cpu_offload` must be a list" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

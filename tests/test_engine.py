@@ -12,7 +12,7 @@ from support.rollouts import (
 from support.tiny import lora, pair, stock_greedy, tiny, token_lists
 
 from trainer_ext import generate, load_model
-from trainer_ext.platforms import ops
+from trainer_ext.platforms import decode_ops, ops
 from trainer_ext.rollout import engine, model_runner, scheduler, session
 from trainer_ext.rollout.backend import EngineBackend
 from trainer_ext.rollout.generate import complete
@@ -84,8 +84,9 @@ def test_the_experts_skip_the_rows_that_pad_a_large_batch(monkeypatch):
     ours, stock = pair()
     prompts = token_lists(4, 5, 6)
     expert_ids = []
-    experts = ops.fused_moe
-    monkeypatch.setattr(ops, "fused_moe", lambda x, ids, *rest: expert_ids.append(ids) or experts(x, ids, *rest))
+    module, name = (decode_ops, "moe") if ops.uses_triton(ours.device) else (ops, "fused_moe")
+    experts = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda x, ids, *rest: expert_ids.append(ids) or experts(x, ids, *rest))
     monkeypatch.setattr(model_runner, "MAX_UNMASKED_SIZE", 2)
     run_ahead_eagerly(monkeypatch)
     assert generate(ours, prompts, max_new_tokens=6).completion_ids == [stock_greedy(stock, ids, 6) for ids in prompts]

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import pytest
 import torch
-from support.attention import SCALE, expected, largest_allocation
+from support.attention import SCALE, expected, largest_allocation, scattered_pool
 from support.kernel_cases import DEVICE, DEVICE_INFO, DTYPES, H100_INFO, TOLERANCE, relative_error
 
 from trainer_ext.kernels.attention import paged_ref, tiles
-from trainer_ext.kernels.attention.kv_cache import AttentionMetadata, KVCachePool, LayerCacheSpec, block_id_dtype
+from trainer_ext.kernels.attention.kv_cache import AttentionMetadata, KVCachePool, LayerCacheSpec
 
 pytest.importorskip("triton")
 from trainer_ext.kernels.attention import paged
@@ -17,16 +17,6 @@ from trainer_ext.kernels.attention import paged
 kernel = partial(paged.paged_attention, device_info=DEVICE_INFO)
 both = pytest.mark.parametrize("attention", [kernel, paged_ref.paged_attention], ids=["triton", "reference"])
 as_int = partial(torch.tensor, dtype=torch.int32, device=DEVICE)
-
-
-def scattered_pool(block_bytes, count):
-    """A pool of three chunks, of which one lies before the first, and `count` of its block ids in a random order."""
-    pool = KVCachePool(block_bytes, torch.zeros(1, dtype=torch.int64, device=DEVICE))
-    size = (count // 3 + 2) * block_bytes + 512
-    memory = torch.full((3 * size,), 255, dtype=torch.uint8, device=DEVICE).split(size)  # NaN in every type.
-    ids = torch.tensor([each for index in (1, 0, 2) for each in pool.add_chunk(memory[index])])
-    assert ids.min() < 0
-    return pool, ids[torch.randperm(len(ids))[:count]].to(DEVICE, block_id_dtype(DEVICE))
 
 
 def prefill_then_decode(attention, dtype, cache_dtype=None, dims=(24, 16), heads=(6, 2), is_mla=False, **options):
@@ -40,7 +30,9 @@ def prefill_then_decode(attention, dtype, cache_dtype=None, dims=(24, 16), heads
     for spans in ([(0, 70), (0, 3)], [(70, 149), (3, 20)], [(149, 150), (20, 21)]):
         new = [end - start for start, end in spans]
         seq_lens = as_int([end for _, end in spans])
-        metadata = AttentionMetadata(ids.view(2, 12), seq_lens, as_int([0, *accumulate(new)]), max(new))
+        metadata = AttentionMetadata(
+            ids.view(2, 12), seq_lens, as_int([0, *accumulate(new)]), max(new), independent_rows=True
+        )
         pieces = [[each[slice(*span)] for each in (*qkv, out)] for qkv, out, span in zip(sequences, wanted, spans)]  # noqa: B905
         *inputs, outputs = map(torch.cat, zip(*pieces, strict=True))
         actual = attention(*inputs, pool, layer, metadata, SCALE, **options)
@@ -72,7 +64,7 @@ def test_mla(attention):
     assert prefill_then_decode(attention, torch.float32, is_mla=True) < 1e-5
 
 
-def cascade_decode(dtype, window, dims=(24, 16), heads=(6, 2)):
+def cascade_decode(dtype, window, dims=(24, 16), heads=(6, 2), independent_rows=False):
     """The error of a step in which sequences 1 to 3 are a group over 291 tokens, and sequence 0 is in no group."""
     layer = LayerCacheSpec(0, heads[1], *dims, dtype)
     pool, ids = scattered_pool(layer.nbytes, 26)
@@ -87,7 +79,9 @@ def cascade_decode(dtype, window, dims=(24, 16), heads=(6, 2)):
         paged_ref.paged_attention(*(each[:-1] for each in qkv), pool, layer, alone, SCALE)
     table[2:, :18] = table[0, 19]  # Only the group's first sequence can now lead to the prefix.
     groups = as_int([[1, 3], [0, 0]])
-    metadata = AttentionMetadata(table, as_int(lengths), as_int(range(5)), 1, groups, as_int([0, 291, 291, 291]))
+    metadata = AttentionMetadata(
+        table, as_int(lengths), as_int(range(5)), 1, groups, as_int([0, 291, 291, 291]), independent_rows
+    )
     last = [torch.stack([qkv[part][-1] for qkv in sequences]) for part in range(3)]
     sinks = torch.randn(heads[0], device=DEVICE)
     actual = kernel(*last, pool, layer, metadata, SCALE, window, sinks)
@@ -98,7 +92,7 @@ def cascade_decode(dtype, window, dims=(24, 16), heads=(6, 2)):
 @pytest.mark.parametrize("max_small_batch", [64, 0])
 def test_cascade_attention(dtype, max_small_batch, monkeypatch):
     monkeypatch.setattr(paged, "MAX_SMALL_BATCH", max_small_batch)
-    assert cascade_decode(dtype, None) < TOLERANCE[dtype]
+    assert cascade_decode(dtype, None, independent_rows=bool(max_small_batch)) < TOLERANCE[dtype]
 
 
 # Three programs read the prefix. The windows begin in the first, on both sides of the second's end, and past them all.

@@ -196,7 +196,7 @@ def test_the_down_gemm_and_the_sum_come_after_before_output():
     case = MoECase.random(tokens=7, experts=3, hidden=32, intermediate=16, ranks=(0, 40))
     with recorded_launches() as launches:
         y = case.run_kernels(before_output=lambda: launches.append("before_output"))
-    assert launches[launches.index("before_output") + 1 :] == ["_grouped_gemm_kernel", "_moe_sum_kernel"]
+    assert launches[launches.index("before_output") + 1 :] == ["_grouped_gemm_kernel", "_finish_sum_kernel"]
     case.check(y)
 
 

@@ -29,8 +29,8 @@ def select(role_name, m, format="plain", n=1536, k=2048, dtype=BF16, device_info
         ("dense", {"format": "fp8"}, 64, "hopper"),
         ("dense", {"format": "fp8", "n": 2048, "k": 4096}, 256, "hopper"),
         ("dense_a8", {"format": "fp8"}, 128, "hopper"),
-        ("dense", {"format": "nvfp4"}, 128, "grouped"),
-        ("dense", {"format": "fp8", "bias": True}, 128, "grouped"),
+        ("dense", {"format": "nvfp4"}, 128, "hopper"),
+        ("dense", {"format": "fp8", "bias": True}, 64, "hopper"),
         ("dense", {"format": "fp8", "device_info": L40S_INFO}, 128, "grouped"),
         ("dense", {"dtype": torch.float16}, 128, "grouped"),
     ],
@@ -79,7 +79,7 @@ def test_the_hopper_kernels_tile_grows_with_the_rows(role, format, limit, tile_u
 
 @pytest.mark.parametrize(
     "layer",
-    [{"device_info": L40S_INFO}, {"format": "mxfp4"}, {"bias": True}, {"rank": 4}, {"dtype": torch.float16}],
+    [{"device_info": L40S_INFO}, {"format": "mxfp4", "k": 2080}, {"n": 1600}, {"dtype": torch.float16}],
     ids=lambda layer: next(iter(layer)),
 )
 def test_what_the_hopper_kernel_cannot_run_goes_to_the_grouped_one(layer):

@@ -16,7 +16,7 @@ from support.kernel_cases import (
 
 from trainer_ext.kernels.gemm.config import DENSE, GemmConfig
 from trainer_ext.kernels.gemm.heuristic import supported_kernels
-from trainer_ext.kernels.operands import Activation, Weight
+from trainer_ext.kernels.operands import Weight
 
 pytest.importorskip("triton")
 from trainer_ext.kernels.gemm.dispatch import begin_gemm, gemm_problem
@@ -26,7 +26,9 @@ CONFIG = GemmConfig(64, 128, 64, 12, 7, swap_ab=True, kernel="hopper")
 # Up, down, and the gradient of each one's input.
 GEMMS_PER_STEP = 4
 
-formats = pytest.mark.parametrize(("format", "w8a8"), [("plain", False), ("fp8", False), ("fp8", True)])
+formats = pytest.mark.parametrize(
+    ("format", "w8a8"), [("plain", False), ("fp8", False), ("fp8", True), ("nvfp4", False)]
+)
 sizes = pytest.mark.parametrize(("tokens", "ranks"), [(5, (8, 0)), (100, (16, 64)), (300, (16, 16)), (2500, (24, 16))])
 
 
@@ -65,16 +67,11 @@ def test_every_gemm_of_those_cases_goes_to_this_kernel(format, w8a8, tokens, ran
 @pytest.mark.parametrize(
     ("changes", "activation", "message"),
     [
-        ({"bias": True}, None, "no bias"),
-        ({}, Activation(layout="interleaved"), "no interleaved"),
-        ({"format": "nvfp4"}, None, "only bf16 and block FP8"),
-        ({"format": "mxfp4"}, None, "only bf16 and block FP8"),
         ({"format": "fp8", "dtype": torch.float16}, None, "only in bf16"),
         ({"n": 192}, SWIGLU, "cannot mask"),
         ({"n": 200}, None, "cannot mask"),
         ({"k": 176}, None, "cannot mask"),
-        ({"rank": 12}, None, "LoRA rank"),
-        ({"rank": 72}, None, "LoRA rank"),
+        ({"format": "nvfp4", "k": 160}, None, "cannot mask"),
     ],
 )
 def test_what_it_does_not_support_is_refused_by_the_launcher_too(changes, activation, message):

@@ -8,7 +8,6 @@ import torch
 from support.kernel_cases import H100_INFO, SWIGLU
 
 from trainer_ext.errors import InputError
-from trainer_ext.kernels.gemm import selector as selector_module
 from trainer_ext.kernels.gemm.config import (
     DENSE,
     DOWN,
@@ -66,13 +65,12 @@ def test_the_tables_first_entry_wins_whatever_its_kernel(order):
 @pytest.mark.parametrize(
     ("layer", "tokens", "rank", "device_info", "expected"),
     [
-        (LINEAR, 8, 4, H100_INFO, SPLIT_K),
-        (replace(LINEAR, bias=True), 8, 16, H100_INFO, SPLIT_K),
+        (replace(LINEAR, column_major=True), 8, 16, H100_INFO, SPLIT_K),
         (replace(LINEAR, dtype=torch.float16), 8, 16, H100_INFO, SPLIT_K),
         (LINEAR, 8, 16, PORTABLE_GPU, SPLIT_K),
-        (LINEAR, 513, 4, H100_INFO, SMALL),
+        (LINEAR, 513, 16, PORTABLE_GPU, SMALL),
     ],
-    ids=["rank", "bias", "fp16", "device", "rows"],
+    ids=["layout", "fp16", "device", "rows"],
 )
 def test_an_entry_that_cannot_run_gives_way_to_the_next(layer, tokens, rank, device_info, expected):
     selector = selector_with(layer, DENSE, {64.0: [HOPPER, SPLIT_K, SMALL]}, device_info)
@@ -96,7 +94,7 @@ def test_a_kernel_is_displaced_only_where_it_was_measured(configs, kind):
     for tokens, kernel in ((8, "split_k"), (300, "hopper")):
         problem = LINEAR.problem(DENSE, tokens, 16)
         assert selector.choose(problem) == heuristic(LINEAR, problem) and selector.select(problem).kernel == kernel
-    assert selector.select(LINEAR.problem(DENSE, 300, rank=4)) == SMALL
+    assert selector.select(replace(LINEAR, dtype=torch.float16).problem(DENSE, 300, 16)) == SMALL
 
 
 def test_a_problem_is_decided_once(monkeypatch):
@@ -104,16 +102,6 @@ def test_a_problem_is_decided_once(monkeypatch):
     config = selector.select(LINEAR.problem(DENSE, 8, 16))
     monkeypatch.setattr(selector, "choose", lambda _: pytest.fail("It was decided again."))
     assert selector.select(LINEAR.problem(DENSE, 8, 16)) is config
-
-
-def test_a_rank_that_loses_the_hopper_kernel_is_logged_once(caplog):
-    selector_module._log_unsupported_rank.cache_clear()
-    for layer in (experts("nvfp4"), experts(bias=True)):
-        GemmSelector(layer.shape, H100_INFO).select(layer.problem(UP, 8, 2))
-    assert "LoRA rank" not in caplog.text
-    for layer in (experts(), experts("fp8")):
-        GemmSelector(layer.shape, H100_INFO).select(layer.problem(UP, 8, 2))
-    assert caplog.text.count("LoRA rank 2 runs on the slower") == 1
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
@@ -138,7 +126,7 @@ def test_the_variable_gives_the_heuristic_another_cards_tables_or_a_smaller_card
         monkeypatch.setenv(OVERRIDE, value)
         return gemm_selector(layer.shape, actual, 2)
 
-    nvfp4 = experts("nvfp4")
+    nvfp4 = experts("nvfp4", dtype=torch.float16)
     assert selector_as("", nvfp4).choose(nvfp4.problem(UP, 8, 16)).from_table and not caplog.messages
     assert not selector_as("heuristic", nvfp4).choose(nvfp4.problem(UP, 8, 16)).from_table
     assert H200 in selector_as("NVIDIA H200", nvfp4).table.path.name

@@ -105,7 +105,7 @@ def test_one_line_says_which_table_and_how_to_tune(tmp_path, caplog):
     layer = Layer(QWEN, 2048, 8, SWIGLU)
     assert selector.select(layer.problem(UP, 64, 16)).kernel == "hopper" and not caplog.messages
     for tokens in (64, 4096):
-        selector.select(replace(layer, bias=True).problem(UP, tokens, 16))
+        selector.select(replace(layer, dtype=torch.float16).problem(UP, tokens, 16))
     (line,) = caplog.messages
     assert f"{path} (family match)" in line and "trainer-ext tune" in line
 
@@ -202,8 +202,8 @@ def launched_config(gemm, layer, role, tokens, rank):
 
     problem = layer.problem(role, tokens, rank)
     num_experts, n, k = problem.weight_shape
-    projection = meta_projection(num_experts, n, k, problem.weight_format, problem.parts, rank)
-    x = meta(tokens if role.gather else problem.m, n if role.transposed else k)
+    projection = meta_projection(num_experts, n, k, problem.weight_format, problem.parts, rank, layer.dtype)
+    x = meta(tokens if role.gather else problem.m, n if role.transposed else k, dtype=layer.dtype)
     ids = meta(problem.m, dtype=torch.int32)
     routing = None if role.dense else SortedTokens(ids, meta(num_experts + 1, dtype=torch.int32), ids, ids, layer.top_k)
     with recorded_launches(run=False, arguments=True) as launches:
@@ -225,15 +225,17 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 @cache
-def meta_projection(num_experts, n, k, format, parts, rank):
-    matrices = meta(num_experts, n, k)
+def meta_projection(num_experts, n, k, format, parts, rank, dtype):
+    matrices = meta(num_experts, n, k, dtype=dtype)
     weight = Weight(matrices) if format == "plain" else quantize(matrices, format, parts)
-    return Projection(weight, Lora(meta(num_experts, rank, k), meta(num_experts, rank, n), 1.0))
+    return Projection(
+        weight, Lora(matrices.new_empty(num_experts, rank, k), matrices.new_empty(num_experts, rank, n), 1.0)
+    )
 
 
 @pytest.mark.parametrize("device", [H100, H200])
 def test_each_shipped_entry_is_what_launches_on_its_device(device, tmp_path):
-    """The other kernels' entries are also, or only, what runs at rank 12, which the Hopper kernel lacks."""
+    """The other kernels' entries are also, or only, what runs in fp16, which the Hopper kernel lacks."""
     pytest.importorskip("triton")
     from trainer_ext.kernels.gemm.dispatch import GemmDispatcher
 
@@ -249,11 +251,11 @@ def test_each_shipped_entry_is_what_launches_on_its_device(device, tmp_path):
                 tokens = round(rows_per_expert * (shape.num_experts or 1) / layer.top_k)
                 if role.dense and tokens == 128 and "split_k" not in configs:
                     tokens += 1  # The first size that the heuristic does not give to split-K.
-                best_by_rank = {12: next(config for config in configs.values() if config.kernel != "hopper")}
+                best_by_dtype = {torch.float16: next(each for each in configs.values() if each.kernel != "hopper")}
                 if "hopper" in configs:
-                    best_by_rank[conditions["rank"]] = next(iter(configs.values()))
-                for rank, best in best_by_rank.items():
-                    launched = launched_config(gemm, layer, role, tokens, rank)
+                    best_by_dtype[torch.bfloat16] = next(iter(configs.values()))
+                for dtype, best in best_by_dtype.items():
+                    launched = launched_config(gemm, replace(layer, dtype=dtype), role, tokens, conditions["rank"])
                     if best.kernel == "hopper":  # It runs with as many of its stages as fit.
                         launched = replace(launched, num_stages=best.num_stages)
                     assert launched == best, (shape, name, tokens)

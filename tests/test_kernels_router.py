@@ -7,8 +7,8 @@ from support.kernel_cases import DEVICE, DEVICE_INFO, HALF, relative_error
 from trainer_ext.kernels.operands import RoutingRule
 
 pytest.importorskip("triton")
+from trainer_ext.kernels import logits as logits_kernel
 from trainer_ext.kernels.moe.router import route, topk
-from trainer_ext.kernels.moe.router_logits import router_logits
 
 
 def test_topk_takes_the_first_of_equal_scores():
@@ -82,8 +82,9 @@ def test_forced_experts_far_below_the_best_share_the_whole_weight():
 def test_logits_have_the_precision_of_fp32(tokens, weight_dtype):
     x = torch.randn(tokens, 336, device=DEVICE).to(HALF).requires_grad_()
     weight = torch.randn(20, 336, device=DEVICE).to(weight_dtype)
-    logits = router_logits(x, weight, DEVICE_INFO)
-    expected = x.double() @ weight.double().T
+    bias = torch.randn(20, device=DEVICE).to(weight_dtype)
+    logits = logits_kernel.logits(x, weight, bias, torch.float32, DEVICE_INFO)
+    expected = x.double() @ weight.double().T + bias
     assert relative_error(logits, expected) < 3e-6
     grad_output = torch.randn_like(logits)
     assert relative_error(*(torch.autograd.grad(y, x, grad_output.to(y))[0] for y in (logits, expected))) < 1e-2

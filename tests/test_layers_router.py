@@ -73,7 +73,7 @@ def test_each_kind_in_16_bits(family, monkeypatch):
     monkeypatch.setattr(router_ops, "MAX_TOKENS_FOR_TORCH_FP32", 0)
     model = tiny(family, HALF).requires_grad_(False)
     kernels = check_fused_router(model, monkeypatch, tolerance=10 * torch.finfo(HALF).eps)
-    assert ("_router_logits_kernel" in kernels) == (SPECS[family].router == "grouped_sigmoid")
+    assert ("_logits_kernel" in kernels) == (SPECS[family].router == "grouped_sigmoid")
 
 
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)

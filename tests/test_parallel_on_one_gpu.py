@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support.launches import Launch, job_env
+from support.invariance import hopper  # noqa: F401
+from support.launches import Launch, free_port, job_env
 from support.tiny import saved
 
 pytestmark = pytest.mark.gpu
@@ -47,7 +48,7 @@ every_job = pytest.mark.parametrize("job", TOLERANCES)
 class RunningLaunch:
     """The ranks of one setup. No launcher starts them, since it would give each a GPU of its own."""
 
-    def __init__(self, setup, folder, model, port):
+    def __init__(self, setup, folder, model, port, jobs=None):
         self.setup = setup
         self.folder = folder
         self.processes = []
@@ -56,7 +57,7 @@ class RunningLaunch:
         if setup.mode == "fsdp":
             env |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
         # Each half of the launches compiles one job's kernels, and finds the other's in Triton's cache.
-        jobs = ["grpo", "sft"] if setup.world_size == 2 else ["sft", "grpo"]
+        jobs = jobs or (["grpo", "sft"] if setup.world_size == 2 else ["sft", "grpo"])
         command = [sys.executable, "-m", "support.one_gpu_jobs", setup.mode, setup.backend, model, str(SECONDS), *jobs]
         for rank in range(setup.world_size):
             if setup.backend != "none":
@@ -154,3 +155,12 @@ def test_decode_runs_from_cuda_graphs_unless_it_dispatches_over_gloo(launches, s
         assert bool(result["num_graphs"]) == (str(setup) != "expert-gloo"), result
         assert bool(result["decode_dispatches"]) == (setup.mode == "expert"), result
         assert bool(result["captured_dispatches"]) == (str(setup) == "expert-nccl"), result
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("setup", [Setup("data", "gloo", 2)], ids=str)
+def test_batch_invariant_rollouts_are_exact_on_every_rank(setup, tmp_path):
+    running = RunningLaunch(setup, tmp_path / "run", saved(tmp_path / "model"), free_port(), ["batch_invariant"])
+    for result in running.wait().results("batch_invariant"):
+        assert result["mismatch"] == [0, 0, 0]
+        assert min(result["grad_norm"]) > 0.01

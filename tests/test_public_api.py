@@ -58,6 +58,7 @@ PARAMETERS = {
         "adapter=None",
         "weight_format='auto'",
         "fp8_activations=None",
+        "batch_invariant=None",
         "**from_pretrained_kwargs",
     ],
     "generate": ["model", "prompt_ids", "generation_config=None", "**overrides"],
@@ -82,6 +83,7 @@ GENERATION_OPTIONS = {
 
 # The settings that TRL lacks or gives another default, with our default.
 SHARED_SETTINGS = {
+    "batch_invariant": None,
     "cpu_offload": None,
     "expert_parallel_size": 1,
     "fp8_activations": None,
@@ -92,6 +94,7 @@ SHARED_SETTINGS = {
     "weight_format": "auto",
 }
 PREFERENCE_SETTINGS = {
+    "batch_invariant": None,
     "cpu_offload": None,
     "expert_parallel_size": 1,
     "fp8_activations": None,
@@ -297,6 +300,7 @@ DOCTOR_KEYS = {
     ("tables", "experts"): {"file", "gemms", "match", "unused_file"},
     ("model",): {
         "adapters_gib",
+        "batch_invariant",
         "completions",
         "cpu_offload",
         "fast_paths",
@@ -313,6 +317,7 @@ DOCTOR_KEYS = {
         "weights_gib",
         "work_space_gib",
     },
+    ("model", "batch_invariant"): {"supported", "reason"},
     ("model", "fast_paths"): {
         "fused MoE",
         "fused QK norm + RoPE",

@@ -132,7 +132,9 @@ def test_the_tile_table_of_version_2_gives_each_kernels_entry():
     layer = Layer(LayerShape(0, 1024, 512))
     device_info = DeviceInfo("NVIDIA H20", 2**20, hopper=True)
     selector = GemmSelector.load(layer.shape, device_info, 2, STORED / "tables")
-    configs = [selector.select(layer.problem(ROLES["dense"], *each)) for each in ((8, 16), (8, 4), (1000, 4))]
+    in_fp16 = Layer(layer.shape, dtype=torch.float16)  # The Hopper kernel does not take it.
+    cases = (layer, 8), (in_fp16, 8), (in_fp16, 1000)
+    configs = [selector.select(each.problem(ROLES["dense"], num_tokens, 16)) for each, num_tokens in cases]
     assert configs == [
         GemmConfig(32, 128, 64, num_warps=12, num_stages=7, swap_ab=True, kernel="hopper"),
         GemmConfig(16, 64, 256, num_warps=4, num_stages=2, swap_ab=True, kernel="split_k"),

@@ -181,7 +181,9 @@ TORCH = [
 ]
 LM_EVAL = ["lm_eval.api.task.Task._filters", "lm_eval.models.huggingface.HFLM._loglikelihood_tokens"]
 
-LISTED = {path.rpartition(".")[2] for path in (*SIGNATURES, *ATTRIBUTES, *MENTIONS, *TORCH, *LM_EVAL)}
+# Used only on the releases that lack the public name.
+OLD_TRITON = ["triton.experimental.gluon.language.shared_memory_descriptor._reinterpret"]
+LISTED = {path.rpartition(".")[2] for path in (*SIGNATURES, *ATTRIBUTES, *MENTIONS, *TORCH, *LM_EVAL, *OLD_TRITON)}
 # A named tuple's methods are public despite the underscore. The last is our own attribute, on a model.
 NOT_FOREIGN = {"_asdict", "_fields", "_replace", "_unread_weights"}
 
@@ -304,6 +306,12 @@ def test_a_private_function_has_the_signature_that_we_call_or_override(path):
 def test_a_private_member_exists(path):
     pytest.importorskip(re.split("[.:]", path)[0])
     assert has_member(path)
+
+
+@pytest.mark.parametrize("path", OLD_TRITON)
+def test_triton_has_the_public_name_or_the_private_one(path):
+    pytest.importorskip("triton")
+    assert has_member(path.replace("._", ".")) or has_member(path)
 
 
 @pytest.mark.parametrize("path", MENTIONS)

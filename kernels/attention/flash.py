@@ -19,7 +19,18 @@ from torch.autograd.function import once_differentiable
 
 from ..int_math import cdiv
 from ..launch import launch
-from .softmax import LOG2_E, NO_WINDOW, hide_outside, scaled_logits, softmax_finish, softmax_start, softmax_step
+from .softmax import (
+    LOG2_E,
+    NO_WINDOW,
+    hide_outside,
+    scaled_logits,
+    softmax_finish,
+    softmax_merge,
+    softmax_restart,
+    softmax_start,
+    softmax_step,
+)
+from .splits import enters_next_split, order_options
 from .tiles import Tile, VarlenTiles, padded_dim
 from .varlen import KeyMask, VarlenMetadata
 
@@ -122,13 +133,15 @@ def _flash_query_kernel(
     BLOCK_INNER: tl.constexpr,
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr = False,
 ):
     """Loop over the keys of a tile of queries: forward, or backward if there is a `grad_out`.
 
     The forward writes `out` and `lse`. The backward reads them, and writes `grad_query` and `delta`, which is the
     product of `out` and its gradient.
     Grid: (tiles * IN_FLIGHT, KV heads / IN_FLIGHT). One program takes BLOCK_OUTER (token, query head) pairs of one KV
-    head of one segment. Its tiles of keys begin at multiples of BLOCK_INNER in the sequence, as the paged kernel's do.
+    head of one segment. Its tiles of keys begin at multiples of BLOCK_INNER in the sequence, as the paged kernels' do.
+    With BATCH_INVARIANT, the forward keeps the order of `splits.py`.
     """
     kv_head = (tl.program_id(1) * IN_FLIGHT + tl.program_id(0) % IN_FLIGHT).to(tl.int64)
     index = (tl.num_programs(0) - 1 - tl.program_id(0)) // IN_FLIGHT
@@ -148,8 +161,8 @@ def _flash_query_kernel(
     last_position = prefix_len + tl.minimum((first_row + BLOCK_OUTER - 1) // GQA_RATIO, length - 1)
     q = _load_vectors(query, token * stride_query_token + head * stride_query_head, KEY_DIM, BLOCK_KEY)
     if grad_out is None:
-        row_max, row_sum = softmax_start(sinks, head, True, BLOCK_OUTER)
-        acc = tl.zeros((BLOCK_OUTER, BLOCK_VALUE), tl.float32)
+        total_max, total_sum, total = softmax_start(sinks, head, BLOCK_VALUE)
+        row_max, row_sum, acc = softmax_start(None if BATCH_INVARIANT else sinks, head, BLOCK_VALUE)
     else:
         grad_o = _load_vectors(grad_out, vector * VALUE_DIM, VALUE_DIM, BLOCK_VALUE)
         o = _load_vectors(out, vector * VALUE_DIM, VALUE_DIM, BLOCK_VALUE)
@@ -183,11 +196,16 @@ def _flash_query_kernel(
             selected = _is_selected(key_mask, mask_words, token[:, None], key_position, start, MASK_GROUP, BLOCK_INNER)
             weights = tl.where(selected, weights, HIDDEN)
         if grad_out is None:
-            row_max, row_sum, acc = softmax_step(weights, v, row_max, row_sum, acc)
+            if BATCH_INVARIANT and enters_next_split(start, begin):
+                total_max, total_sum, total = softmax_merge(total_max, total_sum, total, row_max, row_sum, acc)
+                row_max = softmax_restart(row_max)
+            row_max, row_sum, acc = softmax_step(weights, v, row_max, row_sum, acc, BATCH_INVARIANT)
         else:
             acc = tl.dot(weights.to(k.dtype), k, acc, input_precision="ieee")
 
     if grad_out is None:
+        if BATCH_INVARIANT:
+            row_max, row_sum, acc = softmax_merge(total_max, total_sum, total, row_max, row_sum, acc)
         output, output_lse = softmax_finish(row_max, row_sum, acc)
         _store_vectors(out, vector, output, row_valid, VALUE_DIM)
         tl.store(lse + vector, output_lse, row_valid)
@@ -310,6 +328,7 @@ class _Problem(NamedTuple):
     softcap: float | None
     key_mask: KeyMask | None
     tiles: VarlenTiles
+    batch_invariant: bool
 
     def arguments(self, query: Tensor, key: Tensor, value: Tensor) -> dict[str, Any]:
         """Return the arguments that all the launches share."""
@@ -386,7 +405,7 @@ class _FlashAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, problem: _Problem) -> Tensor:
         out = query.new_empty(*query.shape[:2], value.shape[2])
         lse = query.new_empty(query.shape[:2], dtype=torch.float32)
-        shared = problem.arguments(query, key, value)
+        shared = problem.arguments(query, key, value) | order_options(problem.batch_invariant)
         _launch_over_queries(
             problem.tiles.forward, shared, out=out, lse=lse, sinks=sinks, grad_out=None, delta=None, grad_query=None
         )
@@ -423,7 +442,9 @@ def flash_attention(
     softcap: float | None = None,
     key_mask: KeyMask | None = None,
     tiles: VarlenTiles,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Attend within each packed sequence. Inputs and result are [tokens, heads, head_dim], and `sinks` is [heads]."""
     query, key, value = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key, value))
-    return _FlashAttention.apply(query, key, value, sinks, _Problem(metadata, scale, window, softcap, key_mask, tiles))
+    problem = _Problem(metadata, scale, window, softcap, key_mask, tiles, batch_invariant)
+    return _FlashAttention.apply(query, key, value, sinks, problem)

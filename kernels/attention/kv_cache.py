@@ -99,6 +99,9 @@ class AttentionMetadata:
     Decode may use cascade attention. `cascade_groups` [groups, 2] then lists runs of up to MAX_CASCADE_GROUP sequences,
     by first index and count, whose first tokens are the same and are read once. `prefix_lens[i]` is the number of
     those tokens, and 0 for a sequence in no group.
+
+    `independent_rows` says of a decode step that no sequence reads the key that another one brings. Attention then
+    stores the keys and values itself, which saves a launch.
     """
 
     block_table: Tensor
@@ -107,3 +110,4 @@ class AttentionMetadata:
     max_query_len: int
     cascade_groups: Tensor | None = None
     prefix_lens: Tensor | None = None
+    independent_rows: bool = False

@@ -52,6 +52,13 @@ _HOPPER_VARLEN_TILES = {
     256: VarlenTiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2), None),
     512: VarlenTiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(64, 32, 8, 1), Tile(64, 32, 8, 2)),
 }
+# The forward's tile in the fixed order, which holds a second accumulator. Decode and prefill take the same `inner`.
+_INVARIANT_TILES = {
+    64: Tile(128, 64, 8, 3),
+    128: Tile(128, 64, 8, 3),
+    256: Tile(128, 32, 8, 3),
+    512: Tile(64, 32, 8, 2),
+}
 
 
 def padded_dim(dim: int) -> int:
@@ -59,9 +66,14 @@ def padded_dim(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def varlen_tiles(head_dim: int, itemsize: int, device_info: DeviceInfo) -> VarlenTiles | None:
+def varlen_tiles(
+    head_dim: int, itemsize: int, device_info: DeviceInfo, batch_invariant: bool = False
+) -> VarlenTiles | None:
     """Return the tiles for keys and values of at most `head_dim`, or None if even the smallest would not fit."""
     width = padded_dim(head_dim)
+    if batch_invariant:
+        tiles = varlen_tiles(head_dim, itemsize, device_info)
+        return tiles and tiles._replace(forward=_INVARIANT_TILES[max(64, width)])
     if device_info.hopper and itemsize == 2 and width <= max(_HOPPER_VARLEN_TILES):
         return _HOPPER_VARLEN_TILES[max(64, width)]
     for tile in (Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 16, 4, 2), Tile(16, 16, 4, 2), Tile(16, 16, 4, 1)):
@@ -79,6 +91,7 @@ def paged_tiles(
     decode_batch: int | None,
     window: int | None,
     device_info: DeviceInfo,
+    batch_invariant: bool = False,
 ) -> PagedTiles:
     """Return the tiles for queries of `itemsize`. `decode_batch` is the number of sequences, and None in prefill."""
     token_bytes = (padded_dim(layer.key_dim) + padded_dim(layer.value_dim)) * itemsize
@@ -87,27 +100,31 @@ def paged_tiles(
     max_block_m = 16 if is_wide else 64
     while block_n > 16 and (3 * block_n + max_block_m) * token_bytes > device_info.shared_memory:
         block_n //= 2
-    largest = Tile(max_block_m, block_n, 4, 3)
+    # Hopper's instructions for 64 rows keep a tile of keys for each stage. Two programs should share a multiprocessor.
+    largest = Tile(max_block_m, block_n, 4, 2 if device_info.hopper and 512 < token_bytes <= 1024 else 3)
     if is_wide and device_info.hopper and itemsize == 2 and token_bytes <= 2048:
-        largest = Tile(64, 64, 8, 3)
+        largest = Tile(64, 64, 8, 2)
         query_bytes = token_bytes if layer.is_mla else padded_dim(layer.key_dim) * itemsize
         # The queries, two tiles of keys, and the probabilities that the warp groups exchange.
         while 64 * query_bytes + largest.inner * (2 * token_bytes + 64 * itemsize) > device_info.shared_memory:
             largest = largest._replace(inner=largest.inner // 2)
+    if batch_invariant:
+        fixed = _INVARIANT_TILES[max(64, padded_dim(max(layer.key_dim, layer.value_dim)))]
+        if decode_batch is None:
+            return PagedTiles(fixed)
+        block_n = fixed.inner
+        largest = largest._replace(inner=block_n)
     if decode_batch is None:
         return PagedTiles(largest)
 
     def tile_for(rows: int) -> Tile:
         if is_wide:
             return largest if rows > 16 else Tile(16, block_n, 4, 3)
-        return largest._replace(outer=min(max_block_m, padded_dim(rows)))
+        return largest if padded_dim(rows) >= max_block_m else Tile(padded_dim(rows), block_n, 4, 3)
 
     own = tile_for(gqa_ratio)
     if layer.is_mla and own.num_warps == 8 and gqa_ratio <= 32:  # Half of the larger tile would be padding.
         own = Tile(32, block_n, 4, 3)
-    # Reading the block table takes pipeline stages too: only five keep a second tile of keys in flight.
-    if device_info.hopper and token_bytes <= 512 and layer.dtype.itemsize == 2:
-        own = own._replace(num_stages=5)
     # Each launch aims at a number of programs: a small batch could not fill the GPU unsplit, and a large one would
     # leave its last wave half empty.
     own_programs, prefix_programs = (1024, 64) if decode_batch > MAX_SMALL_BATCH else (256, 128)

@@ -85,6 +85,8 @@ def heuristic_config(kernel: Kernel, problem: GemmProblem, device_info: DeviceIn
         config = GemmConfig(64, 64, 128, num_warps=4, num_stages=3, swap_ab=True, kernel="split_k")
         return fit_to_shared_memory(config, device_info.shared_memory, "bf16", rank=0, itemsize=2)
     if kernel == "hopper":
+        if problem.weight_format.endswith("fp4") and not problem.role.transposed:
+            return _hopper_fp4_config(problem)
         return _hopper_dense_config(problem) if problem.role.dense else _hopper_moe_config(problem)
     return _grouped_config(problem)
 
@@ -96,6 +98,17 @@ def _max_split_k_rows(problem: GemmProblem, hopper_supported: bool) -> int:
     if n >= WIDE_MIN_N or (n >= SHORT_K_MIN_N and k <= SHORT_K_MAX_K):
         return 0
     return MAX_SPLIT_K_ROWS_FP8_LONG_K if n <= LONG_K_MAX_N and k >= LONG_K_MIN_K else MAX_SPLIT_K_ROWS_FP8
+
+
+def _hopper_fp4_config(problem: GemmProblem) -> GemmConfig:
+    """Choose the tile of a forward pass over 4-bit weights."""
+    if problem.role.dense:
+        return (
+            hopper_config(128, 256, 128, 4) if problem.m > MAX_SMALL_TILE_DENSE_ROWS else hopper_config(32, 128, 256, 4)
+        )
+    if problem.rows_per_expert <= MAX_SMALL_TILE_ROWS_PER_EXPERT:
+        return hopper_config(32, 256, 128, 4)
+    return hopper_config(128, 256, 128, 4)
 
 
 def _hopper_dense_config(problem: GemmProblem) -> GemmConfig:
@@ -121,8 +134,7 @@ def _hopper_moe_config(problem: GemmProblem) -> GemmConfig:
         return hopper_config(32, 128, 128, 5) if fp8 else hopper_config(32, 128, 64, 7)
     if not role.w8a8:
         return hopper_config(128, 256, 64, 6)
-    is_ragged = hopper.is_ragged(problem.weight_shape, problem.parts, False, 256)
-    if m > MAX_NARROW_TILE_ROWS_PER_EXPERT_W8A8 * num_experts and not is_ragged:
+    if m > MAX_NARROW_TILE_ROWS_PER_EXPERT_W8A8 * num_experts and hopper.supports_unswapped_tile(problem):
         return hopper_config(128, 256, 128, 6)
     return hopper_config(128, 128, 128, 6)
 

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from ..operands import DeviceInfo
 from .config import GemmConfig, GemmProblem, Kernel, LayerShape, fit_to_problem
 from .heuristic import can_run, heuristic_config, heuristic_kernel
-from .hopper import support as hopper
+from .reduction_order import in_fixed_order, invariant_kernel
 from .tables import NO_TABLE, TableMatch, file_name, find_table
 
 logger = logging.getLogger(__name__)
@@ -29,19 +29,24 @@ class Selection(NamedTuple):
 class GemmSelector:
     """Chooses the configs of one layer shape on one device. `select` is the launcher's cached form of `choose`."""
 
-    def __init__(self, shape: LayerShape, device_info: DeviceInfo, table: TableMatch = NO_TABLE) -> None:
+    def __init__(
+        self, shape: LayerShape, device_info: DeviceInfo, table: TableMatch = NO_TABLE, batch_invariant: bool = False
+    ) -> None:
         self.shape = shape
         self.device_info = device_info
         self.table = table
+        self.batch_invariant = batch_invariant
         self.select = lru_cache(MAX_CACHED_PROBLEMS)(self._choose_and_log)
         self._logged_source = False
         self._logged_reduction = False
 
     @classmethod
-    def load(cls, shape: LayerShape, device_info: DeviceInfo, itemsize: int, user_folder: Path) -> "GemmSelector":
+    def load(
+        cls, shape: LayerShape, device_info: DeviceInfo, itemsize: int, user_folder: Path, batch_invariant: bool = False
+    ) -> "GemmSelector":
         """Return the selector with the best table, for a layer whose activations have `itemsize`."""
         table = find_table(shape, device_info.name, user_folder) if has_tables(shape, itemsize) else NO_TABLE
-        return cls(shape, device_info, table)
+        return cls(shape, device_info, table, batch_invariant)
 
     def choose(self, problem: GemmProblem) -> Selection:
         """Take the table's best config that can run the problem, or else the heuristic's.
@@ -49,10 +54,22 @@ class GemmSelector:
         An entry displaces only a kernel that it was measured against. So a table of the grouped kernel alone gives that
         kernel's tiles, and takes no GEMM from the others.
         """
+        if self.batch_invariant and not problem.role.transposed:
+            return self._choose_in_fixed_order(problem)
         kernel = heuristic_kernel(problem, self.device_info)
         measured = self.measured_configs(problem)
         from_table = kernel in measured
         wanted = next(iter(measured.values())) if from_table else heuristic_config(kernel, problem, self.device_info)
+        return Selection(fit_to_problem(wanted, problem, self.device_info.shared_memory), wanted, from_table)
+
+    def _choose_in_fixed_order(self, problem: GemmProblem) -> Selection:
+        """Take the one kernel that serves every M, and a tile that leaves the order of summation as it is."""
+        kernel = invariant_kernel(problem, self.device_info)
+        measured = self.measured_configs(problem).get(kernel)
+        from_table = measured is not None and measured == in_fixed_order(measured, problem)
+        wanted = in_fixed_order(
+            measured if measured and from_table else heuristic_config(kernel, problem, self.device_info), problem
+        )
         return Selection(fit_to_problem(wanted, problem, self.device_info.shared_memory), wanted, from_table)
 
     def measured_configs(self, problem: GemmProblem) -> dict[Kernel, GemmConfig]:
@@ -77,9 +94,6 @@ class GemmSelector:
             self._logged_reduction = True
             message = "%s has %d bytes of shared memory, so tiles shrink to fit: %s became %s."
             logger.warning(message, self.device_info.name, self.device_info.shared_memory, wanted, config)
-        lacks_rank = self.device_info.hopper and not hopper.supports_rank(problem.rank)
-        if lacks_rank and config.kernel == "grouped" and hopper.supports(problem._replace(rank=0)):
-            _log_unsupported_rank(problem.rank)
         return config
 
     def _log_source(self, from_table: bool) -> None:
@@ -89,12 +103,6 @@ class GemmSelector:
         level = logging.INFO if is_exact or not self.shape.num_experts else logging.WARNING
         message = "Tiles for %s: %s. `trainer-ext tune --model NAME` measures them on this device."
         logger.log(level, message, name, source)
-
-
-@cache
-def _log_unsupported_rank(rank: int) -> None:
-    message = "LoRA rank %d runs on the slower grouped GEMM: the Hopper GEMM takes multiples of %d, up to %d."
-    logger.warning(message, rank, hopper.RANK_MULTIPLE, hopper.MAX_RANK)
 
 
 def has_tables(shape: LayerShape, itemsize: int) -> bool:

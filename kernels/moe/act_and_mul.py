@@ -8,12 +8,15 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..finish_sum import load_row, split_stride
 from ..int_math import cdiv
-from ..launch import gdc_wait_and_launch_dependents, launch, pdl_options
+from ..launch import gdc_launch_dependents_and_wait, gdc_wait_and_launch_dependents, launch, pdl_options
 from ..operands import Activation, DeviceInfo, needs_grad
+from ..pending_sum import PendingSum
 from .activation import activate
 
 BLOCK_N = 1024
+PENDING_BLOCK_N = 256
 
 
 @triton.jit
@@ -112,3 +115,53 @@ def act_and_mul(gate: Tensor, up: Tensor | None, activation: Activation, device_
     if needs_grad(gate, up):
         return _ActAndMul.apply(gate, up, activation, device_info)
     return _forward(gate, up, activation, device_info)
+
+
+@triton.jit
+def _activate_pending_kernel(
+    partials_ptr,  # [NUM_SPLITS, rows, N], or 2 * N wide under a gated activation
+    out_ptr,  # [rows, N]
+    N,
+    split_stride,
+    NUM_SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+):
+    """Add up a projection's partial sums, and compute the activation in fp32.
+
+    Grid: (rows, N blocks). One program handles BLOCK_N columns of one row. PDL: waits before its first load.
+    """
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    mask = columns < N
+    if ACTIVATION.layout == "interleaved":
+        gate_ptrs = partials_ptr + 2 * (row * N + columns)
+        up_ptrs = gate_ptrs + 1
+    else:
+        gate_ptrs = partials_ptr + (1 if ACTIVATION.layout == "ungated" else 2) * row * N + columns
+        up_ptrs = gate_ptrs + N
+    gdc_launch_dependents_and_wait(USE_PDL)
+    gate = load_row(gate_ptrs, mask, split_stride, NUM_SPLITS, dtype)
+    up = gate if ACTIVATION.layout == "ungated" else load_row(up_ptrs, mask, split_stride, NUM_SPLITS, dtype)
+    value, _, _ = activate(gate, up, ACTIVATION)
+    tl.store(out_ptr + row * N + columns, value, mask)
+
+
+def activate_pending(preact: PendingSum, activation: Activation, device_info: DeviceInfo) -> Tensor:
+    """Apply the activation to a contiguous projection that has both gate and up, without gradients."""
+    num_splits, num_rows, width = preact.partials.shape
+    n = width // 2 if activation.gated else width
+    out = preact.partials.new_empty(num_rows, n, dtype=preact.dtype)
+    launch(_activate_pending_kernel, num_rows, cdiv(n, PENDING_BLOCK_N))(
+        partials_ptr=preact.partials,
+        out_ptr=out,
+        N=n,
+        split_stride=split_stride(preact),
+        NUM_SPLITS=num_splits,
+        ACTIVATION=activation,
+        BLOCK_N=PENDING_BLOCK_N,
+        **pdl_options(device_info.hopper),
+    )
+    return out

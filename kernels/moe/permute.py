@@ -12,15 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..finish_sum import finish_sum
 from ..int_math import cdiv, next_power_of_2
 from ..launch import gdc_wait_and_launch_dependents, launch, pdl_options
 from ..operands import DeviceInfo
+from ..pending_sum import PairRouting, PendingSum
 
 # In the one-kernel sort every program reads all the pairs, which takes too long for more than this.
 MAX_PAIRS_FOR_ONE_KERNEL = 4096
 # The pairs that one program of the two-kernel sort takes.
 CHUNK_SIZE = 1024
-SUM_BLOCK_N = 1024
 
 
 class SortedTokens(NamedTuple):
@@ -208,40 +209,6 @@ def moe_permute(topk_ids: Tensor, num_experts: int, device_info: DeviceInfo) -> 
     return SortedTokens(sorted_ids, expert_offsets, pair_rows, tile_counter, topk_ids.shape[1])
 
 
-@triton.jit
-def _moe_sum_kernel(
-    x_ptr,  # [M, N], sorted by expert
-    topk_ids_ptr,  # [T, TOP_K]
-    pair_rows_ptr,  # [M]
-    topk_weights_ptr,  # [T, TOP_K], or None
-    out_ptr,  # [T, N]
-    num_experts,
-    N,
-    TOP_K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    USE_PDL: tl.constexpr,
-):
-    """Sum each token's rows in fp32, in the order of its `topk_ids`.
-
-    Grid: (T, N blocks). One program sums BLOCK_N columns of one token. PDL: waits at the start.
-    """
-    gdc_wait_and_launch_dependents(USE_PDL)
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    acc = tl.zeros((BLOCK_N,), tl.float32)
-    for choice in tl.static_range(TOP_K):
-        pair = token * TOP_K + choice
-        expert = tl.load(topk_ids_ptr + pair)
-        has_row = (expert >= 0) & (expert < num_experts)
-        # A skipped pair reads row 0 and drops it. With selects in place of masks, all loads are in flight together.
-        row = tl.where(has_row, tl.load(pair_rows_ptr + pair), 0).to(tl.int64)
-        values = tl.load(x_ptr + row * N + columns, columns < N).to(tl.float32)
-        if topk_weights_ptr is not None:
-            values *= tl.load(topk_weights_ptr + pair).to(tl.float32)
-        acc += tl.where(has_row, values, 0.0)
-    tl.store(out_ptr + token * N + columns, acc, columns < N)
-
-
 def moe_sum(
     x: Tensor,
     topk_ids: Tensor,
@@ -251,17 +218,5 @@ def moe_sum(
     device_info: DeviceInfo,
 ) -> None:
     """Fill `out` [T, N] with the sum of each token's rows of `x` [M, N], times `topk_weights` if they are given."""
-    num_tokens, top_k = topk_ids.shape
-    n = x.shape[1]
-    launch(_moe_sum_kernel, num_tokens, cdiv(n, SUM_BLOCK_N))(
-        x_ptr=x,
-        topk_ids_ptr=topk_ids,
-        pair_rows_ptr=sorted_tokens.pair_rows,
-        topk_weights_ptr=topk_weights,
-        out_ptr=out,
-        num_experts=sorted_tokens.num_experts,
-        N=n,
-        TOP_K=top_k,
-        BLOCK_N=SUM_BLOCK_N,
-        **pdl_options(device_info.hopper),
-    )
+    routing = PairRouting(topk_ids, topk_weights, sorted_tokens.pair_rows, sorted_tokens.num_experts)
+    finish_sum(PendingSum(x[None], out.dtype, routing), device_info, out)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..attention import kv_cache
 from ..attention.kv_cache import AttentionMetadata, KVCachePool
-from ..attention.paged import DTYPES, layer_start
+from ..attention.kv_store import DTYPES, layer_start
 from ..int_math import cdiv, next_power_of_2
 from ..launch import gdc_wait_and_launch_dependents, launch, pdl_options
 from ..operands import DeviceInfo

@@ -29,7 +29,7 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), Device("rocm", "AMD Instinct MI300X")),
 }
 # The kernels' arguments that have a row for each token or pair, and those that give the length of such a row.
-LARGE_TENSORS = {"%x_ptr", "%x_fp8_ptr", "%out_ptr", "%preact_ptr", "%grad_hidden_ptr", "%grad_preact_ptr"}
+LARGE_TENSORS = {f"%{name}_ptr" for name in ("x", "x_fp8", "out", "preact", "partials", "grad_hidden", "grad_preact")}
 ROW_LENGTHS = {"%K", "%N"}
 # IR operations whose result stands for their first operand, and those that also pass on an overflow.
 ALIASING_OPS = {"tt.splat", "tt.broadcast", "tt.expand_dims", "tt.addptr", "ttg.convert_layout"}

@@ -24,10 +24,19 @@ from trainer_ext.parallel.fsdp import is_sharded, sharded_layers
 from trainer_ext.platforms import ops
 from trainer_ext.rollout.session import release_cuda_graphs
 
-# Between them they have both trainers, both kinds of weight and both precisions, for the fewest kernels to compile.
+# The first two have both trainers, both kinds of weight and both precisions, for the fewest kernels to compile.
 TRAINERS = {
     "grpo": lambda model, **more: grpo("grpo", model, weight_format="fp8", beta=0.1, max_steps=3, **more),
     "sft": lambda model, **more: sft("sft", model, model_init_kwargs={"dtype": "bfloat16"}, bf16=True, **more),
+    "batch_invariant": lambda model, **more: grpo(
+        "batch_invariant",
+        model,
+        model_init_kwargs={"dtype": "bfloat16"},
+        bf16=True,
+        batch_invariant=True,
+        max_steps=3,
+        **more,
+    ),
 }
 
 

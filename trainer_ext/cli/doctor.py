@@ -94,6 +94,7 @@ def _describe_model(name: str, settings: DoctorSettings, device: Device) -> tupl
     # These import transformers and PEFT, which take seconds.
     from ..loading.source import read_source
     from ..memory.estimate import weight_formats
+    from ..models.batch_invariance import device_obstacle, model_obstacle
     from ..models.patch import apply_fast_paths
     from ..tuning.shapes import layers_of
     from .doctor_memory import describe_memory
@@ -105,11 +106,13 @@ def _describe_model(name: str, settings: DoctorSettings, device: Device) -> tupl
     formats = weight_formats(source, model, format)
     layers = layers_of(model, formats, workload.ranks, source.scheme)
     fast_paths = apply_fast_paths(model)
+    not_invariant = device_obstacle(device) or model_obstacle(model)
     entry = {
         "name": name,
         "weight_format": format,
         **describe_memory(model, formats, workload, device),
         "fast_paths": {path: {"enabled": reason is None, "reason": reason} for path, reason in fast_paths.items()},
+        "batch_invariant": {"supported": not_invariant is None, "reason": not_invariant},
     }
     return entry, layers
 
@@ -134,4 +137,9 @@ def _model_lines(model: dict[str, Any]) -> list[str]:
     from .doctor_memory import memory_lines
 
     reasons = {path: status["reason"] for path, status in model["fast_paths"].items()}
-    return [f"Fast paths of {model['name']}: {describe_fast_paths(reasons)}", *memory_lines(model)]
+    not_invariant = model["batch_invariant"]["reason"]
+    return [
+        f"Fast paths of {model['name']}: {describe_fast_paths(reasons)}",
+        f"batch_invariant: not supported, because {not_invariant}." if not_invariant else "batch_invariant: supported.",
+        *memory_lines(model),
+    ]

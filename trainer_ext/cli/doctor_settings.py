@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
-from ..memory.plan import OFFLOAD_CHOICES
+from ..memory.plan import check_offload
 from ..memory.workload import Workload
 from ..platforms.formats import FORMAT_CHOICES
 from ..recipe.settings import Given, find_file, read_settings
@@ -68,8 +68,10 @@ def _offloaded_parts(setting: Given | None) -> list[str] | None:
     if setting is None or value is None:
         return None
     parts = value if isinstance(value, list) else [value]
-    if not all(part in OFFLOAD_CHOICES for part in parts):
-        raise InputError(f"{setting.place}: `cpu_offload` lists any of {', '.join(OFFLOAD_CHOICES)}.")
+    try:
+        check_offload(parts)
+    except InputError as error:
+        raise InputError(f"{setting.place}: {error}") from error
     return parts
 
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 from transformers import TrainingArguments
 
-from ..errors import InputError
-from ..memory.plan import OFFLOAD_CHOICES
+from ..memory.plan import OFFLOAD_CHOICES, check_offload
 from ..platforms.capabilities import capability
 from ..platforms.device import default_device, detect
 from ..platforms.formats import FORMAT_CHOICES
@@ -30,6 +29,11 @@ class SharedConfig:
     layer_graphs: bool = field(
         default=True, kw_only=True, metadata={"help": "Use piecewise CUDA graphs: faster, in more memory."}
     )
+    batch_invariant: bool | None = field(
+        default=None,
+        kw_only=True,
+        metadata={"help": "A token's numbers depend only on its own sequence, so rollout and update agree exactly."},
+    )
     cpu_offload: list[str] | None = field(
         default=None,
         kw_only=True,
@@ -37,11 +41,7 @@ class SharedConfig:
     )
 
     def __post_init__(self) -> None:
-        parts = [] if self.cpu_offload is None else self.cpu_offload
-        if not isinstance(parts, list | tuple) or not all(part in OFFLOAD_CHOICES for part in parts):
-            raise InputError(
-                f"`cpu_offload` must be a list with any of {', '.join(OFFLOAD_CHOICES)}, not {parts!r:.80}."
-            )
+        check_offload(self.cpu_offload)
         if self.use_cpu is None:
             self.use_cpu = default_device().type == "cpu"
         if self.bf16 is None:  # type: ignore[has-type]

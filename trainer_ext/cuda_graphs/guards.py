@@ -14,12 +14,10 @@ from ..kernels.operands import Lora
 from ..layers.experts import IMPLEMENTATION, is_experts, kernel_activation
 from ..layers.fused_attention import shares_keys_and_values
 from ..layers.lora import LoraLinear, ParamWrapper
-from ..layers.overrides import HFModule, override_of
+from ..layers.overrides import HFModule, has_known_forward
 from ..layers.quantized_tensor import QuantizedTensor
 from ..layers.recompute import checkpoint_function
 from ..models.inspection import has_dropout
-
-KNOWN_CODE = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "trainer_ext.")
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
@@ -86,8 +84,7 @@ def capture_obstacle(layer: HFModule, submodules: list[HFModule], dtype: torch.d
         return "they have dropout or jitter"
     for module in submodules:
         kind = type(module)
-        sources = kind.__module__, getattr(override_of(module) or kind, "__module__", "")
-        if not all(source.startswith(KNOWN_CODE) for source in sources):
+        if not has_known_forward(module):
             return f"they hold a {kind.__module__}.{kind.__name__} with a forward that is not known"
         if shares_keys_and_values(module):
             return "they share keys and values"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..layers.decoder_layer import is_capturable, layer_body
 from ..layers.forward_batch import ForwardBatch, current_batch
+from ..layers.lm_head import LM_HEAD_BYTES
 from ..layers.overrides import HFModule, has_foreign_hooks
 from ..layers.recompute import saving_inputs
 from ..layers.routing_replay import RouterHooks, router_hooks
@@ -29,7 +30,6 @@ from .tracer import LayerTracer, TrainedWeightInOp, WeightLocation, output_colle
 CAPTURE_SIZES = (512, 1024, 2048, 3072, 4096, 5120, 6144, 8192, 9216, 10240, 12288)
 MAX_MULTIPLY_ADDS = 1e12  # Tokens times active weights. Past this a layer keeps the GPU busy anyway.
 MAX_STATES = 3  # Of one layer: the policy with gradients, the policy without, and the reference.
-LM_HEAD_BYTES = 2 * 2**30  # A chunk of logits and its gradient.
 MIN_SPARE_TO_KEEP_SMALLER = 8 * 2**30  # For the optimizer's state and the KV cache, which may be yet to come.
 
 
@@ -150,7 +150,7 @@ class PiecewiseGraphRunner:
             if weight is not None and weight.requires_grad
         ]
         modes = [module.training for module in submodules]
-        guards = [dtype, trained, modes, fingerprint(submodules, batch.lora_weights)]
+        guards = [dtype, batch.batch_invariant, trained, modes, fingerprint(submodules, batch.lora_weights)]
         states = self.layers.setdefault(layer, [])
         index = next((index for index, state in enumerate(states) if state.guards == guards), None)
         if index is None:

@@ -21,6 +21,7 @@ class VarlenAttention:
     """The update's attention backend."""
 
     metadata: VarlenMetadata
+    batch_invariant: bool = False
 
     @cached_property
     def indexer(self) -> PackedIndexer:
@@ -39,4 +40,5 @@ class VarlenAttention:
             options.get("s_aux"),
             options.get("softcap"),
             self.indexer.key_mask(module, options) if INDEXER_INPUTS in options else None,
+            self.batch_invariant,
         )

@@ -1,14 +1,19 @@
 """The decoder layer's forward, which a `ForwardBatch` may take over, and decode's version with fused add + RMSNorm."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 
-from ..kernels.rms_norm_ref import BlockOutput, add_to_residual
+from ..kernels.pending_sum import PendingSum
+from ..kernels.rms_norm_ref import BlockOutput
 from ..platforms import ops
+from ..platforms.decode_ops import finished
 from .forward_batch import current_batch
+from .fused_attention import fused_attention_forward
+from .moe_block import call_experts, run_block_in_parts
 from .overrides import HFModule, find_submodule, has_foreign_hooks, override_of
 from .rms_norm import RMSNorm
 
@@ -58,8 +63,8 @@ def fused_add_norm_obstacle(layers: list[HFModule]) -> str | None:
 class FusedAddNorm:
     """A layer runner for one forward without gradients. It adds each residual inside the norm that reads the sum.
 
-    That saves a launch for each block, and more where a block's output has norms too. A layer's last sum belongs to
-    the next layer's norm, so each layer computes that as well.
+    That kernel also adds up a block's partial sums and experts, and applies the norms of its output. A layer's last sum
+    belongs to the next layer's norm, so each layer computes that as well.
     """
 
     def __init__(self, layers: list[HFModule]) -> None:
@@ -70,28 +75,38 @@ class FusedAddNorm:
         normed = find_submodule(layer, *FIRST_NORM)(residual) if self.normed is None else self.normed
         if vars(layer).get("block_type") in ("moe", "mlp"):
             kwargs = {}
-        mixed = _hidden_states(find_submodule(layer, *MIXER)(normed, **kwargs))
+        mixed = _run_block(find_submodule(layer, *MIXER), normed, **kwargs)
         if find_submodule(layer, "post_feedforward_layernorm"):
-            residual, output = _sandwich_mlp(layer, residual, mixed)
+            residual, output = _sandwich_mlp(layer, residual, mixed.x)
         elif norm := find_submodule(layer, *SECOND_NORM):
             multiplier = vars(layer).get("residual_multiplier")
-            residual, normed = norm.add_and_norm(residual, BlockOutput(mixed, multiplier=multiplier))
+            residual, normed = norm.add_and_norm(residual, mixed._replace(multiplier=multiplier))
             mlps = [mlp for name in MLPS if (mlp := find_submodule(layer, name))]
-            first, *others = map(_hidden_states, ops.run_on_parallel_streams(normed, *mlps))
-            output = BlockOutput(first, other_branch=others[0] if others else None, multiplier=multiplier)
+            output, *others = ops.run_on_parallel_streams(normed, *(partial(_run_block, mlp) for mlp in mlps))
+            if others:
+                output = output._replace(other_branch=finished(others[0].x))
+            output = output._replace(multiplier=multiplier)
         else:
-            output = BlockOutput(mixed)
-        if layer not in self.next_layer:
-            return add_to_residual(residual, output)
-        residual, self.normed = find_submodule(self.next_layer[layer], *FIRST_NORM).add_and_norm(residual, output)
+            output = mixed
+        # The last layer takes this kernel too, for its bits, and its normed result goes unused.
+        next_norm = find_submodule(self.next_layer.get(layer, layer), *FIRST_NORM)
+        residual, self.normed = next_norm.add_and_norm(residual, output)
         return residual
 
 
-def _hidden_states(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
+def _run_block(block: HFModule, x: Tensor, **kwargs: Any) -> BlockOutput:
+    """Run a mixer or an MLP on [1, tokens, hidden]. Those that we know leave their last sum to the norm."""
+    if parts := run_block_in_parts(block, x[0]):
+        return BlockOutput(parts[0], other_branch=finished(parts[1]) if parts[1:] else None)
+    if override_of(block) is fused_attention_forward and not has_foreign_hooks([block]):
+        kwargs["defer_sum"] = True
+    output = block(x, **kwargs)
+    return BlockOutput(output[0] if isinstance(output, tuple) else output)
 
 
-def _sandwich_mlp(layer: HFModule, residual: Tensor, attention_output: Tensor) -> tuple[Tensor, BlockOutput]:
+def _sandwich_mlp(
+    layer: HFModule, residual: Tensor, attention_output: Tensor | PendingSum
+) -> tuple[Tensor, BlockOutput]:
     """Run the rest of a layer that has a norm after each block too, and may have experts beside its dense MLP."""
     attended = BlockOutput(attention_output, post_norm=layer.post_attention_layernorm.operands())
     post_norm = layer.post_feedforward_layernorm.operands()
@@ -100,13 +115,13 @@ def _sandwich_mlp(layer: HFModule, residual: Tensor, attention_output: Tensor) -
         return residual, BlockOutput(layer.mlp(normed), post_norm=post_norm, scale=layer.layer_scalar)
     residual, normed = layer.pre_feedforward_layernorm_2.add_and_norm(residual, attended)
 
-    def experts(x: Tensor) -> Tensor:
+    def experts(x: Tensor) -> Tensor | PendingSum:
         _, routing_weights, expert_ids = layer.router(x)
-        return layer.experts(normed[0], expert_ids, routing_weights)
+        return call_experts(layer.experts, normed[0], expert_ids, routing_weights)
 
     def dense(x: Tensor) -> Tensor:
         return layer.post_feedforward_layernorm_1(layer.mlp(layer.pre_feedforward_layernorm(x)))
 
     routed_output, dense_output = ops.run_on_parallel_streams(residual[0], experts, dense)
     branch_norm = layer.post_feedforward_layernorm_2.operands()
-    return residual, BlockOutput(routed_output[None], branch_norm, dense_output[None], post_norm, layer.layer_scalar)
+    return residual, BlockOutput(routed_output, branch_norm, finished(dense_output), post_norm, layer.layer_scalar)

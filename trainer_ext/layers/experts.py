@@ -9,8 +9,9 @@ from transformers.integrations import moe
 
 from ..kernels.moe import fused_moe_ref
 from ..kernels.operands import Activation, Lora, Projection
+from ..kernels.pending_sum import PendingSum
 from ..log import log_once
-from ..platforms import ops
+from ..platforms import decode_ops, ops
 from .activations import experts_activation
 from .expert_group import SINGLE_RANK, ExpertGroup
 from .forward_batch import ForwardBatch, current_batch
@@ -54,15 +55,31 @@ def kernel_activation(module: HFModule) -> Activation | None:
 
 
 def experts_forward(
-    self: HFModule, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, adapters: dict[str, Lora] | None = None
-) -> Tensor:
-    """Run a layer's experts on [tokens, hidden]. `adapters`, by parameter name, come from the wrappers in `lora.py`."""
+    self: HFModule,
+    x: Tensor,
+    expert_ids: Tensor,
+    routing_weights: Tensor,
+    adapters: dict[str, Lora] | None = None,
+    defer_sum: bool = False,
+) -> Tensor | PendingSum:
+    """Run a layer's experts on [tokens, hidden]. `adapters`, by parameter name, come from the wrappers in `lora.py`.
+
+    With `defer_sum`, a decode step's output may be a `PendingSum`.
+    """
     batch = current_batch() or ForwardBatch()
     local_experts = partial(_run_local_experts, self, adapters or {}, batch)
     if group := vars(self).get("expert_group"):
         num_local = len(self.get_parameter("down_proj"))
-        return group.dispatch(local_experts, num_local, x, expert_ids, routing_weights, batch.is_decode)
-    return local_experts(x, expert_ids, routing_weights)
+        return group.dispatch(
+            lambda *inputs: decode_ops.finished(local_experts(*inputs)),
+            num_local,
+            x,
+            expert_ids,
+            routing_weights,
+            batch.is_decode,
+        )
+    output = local_experts(x, expert_ids, routing_weights)
+    return output if defer_sum else decode_ops.finished(output)
 
 
 def _run_local_experts(
@@ -72,7 +89,7 @@ def _run_local_experts(
     x: Tensor,
     expert_ids: Tensor,
     routing_weights: Tensor,
-) -> Tensor:
+) -> Tensor | PendingSum:
     names = weight_names(self)
     weights = [getattr(self, name) for name in names]
     biases = [getattr(self, f"{name}_bias") if self.has_bias else None for name in names]
@@ -91,8 +108,20 @@ def _run_local_experts(
         if activation and not trained:
             if batch.padding_mask is not None:
                 expert_ids = expert_ids.masked_fill(batch.padding_mask, len(weights[0]))
+            if batch.is_decode and inputs is x and ops.uses_triton(x.device):
+                return decode_ops.moe(
+                    x, expert_ids, routing_weights, up, down, activation, fp8_activations, batch.batch_invariant
+                )
             output = ops.fused_moe(
-                inputs, expert_ids, routing_weights, up, down, activation, fp8_activations, batch.before_experts_output
+                inputs,
+                expert_ids,
+                routing_weights,
+                up,
+                down,
+                activation,
+                fp8_activations,
+                batch.before_experts_output,
+                batch.batch_invariant,
             )
         else:
             reason = "its own weights or biases are trained" if trained else "the kernels do not fuse its activation"

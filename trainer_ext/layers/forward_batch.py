@@ -71,6 +71,9 @@ class ForwardBatch:
             forward.
         before_experts_output: Called between the kernels that the experts' backward needs and those that only their
             output does. A piecewise CUDA graph is cut there.
+        batch_invariant: Every op reduces in an order that depends on nothing but the token's own sequence.
+            `run_backbone` sets it from the model. The two backends also run in backward, where no batch is current,
+            so they hold a flag of their own.
         open_modes: The torch function mode through which the running router replays its routes.
     """
 
@@ -84,6 +87,7 @@ class ForwardBatch:
     lora_weights: Mapping[nn.Module, Lora] = field(default_factory=dict)
     layer_runner: Callable[..., Tensor] | None = None
     before_experts_output: Callable[[], None] | None = None
+    batch_invariant: bool = False
     open_modes: list[TorchFunctionMode] = field(default_factory=list)
 
     def routes_to_force(self, layer: int) -> Tensor | None:
@@ -99,6 +103,12 @@ _current: ContextVar[ForwardBatch | None] = ContextVar("forward_batch", default=
 def current_batch() -> ForwardBatch | None:
     """Return the batch of the running forward. A plain call of the model has none."""
     return _current.get()
+
+
+def in_batch_invariant_mode() -> bool:
+    """Return whether the running forward is batch-invariant."""
+    batch = _current.get()
+    return batch is not None and batch.batch_invariant
 
 
 @contextmanager

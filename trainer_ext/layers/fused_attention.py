@@ -1,6 +1,6 @@
 """Fused forwards for attention modules, under a `ForwardBatch` with an attention backend.
 
-The projections run side by side in decode, and the heads' norms and RoPE are one kernel.
+In decode the projections are one GEMM, and the heads' norms and RoPE are one kernel.
 """
 
 import inspect
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ..kernels.rms_norm_ref import Norm
 from ..kernels.rope_ref import Rotary
 from ..log import log_once
-from ..platforms import norm_ops, ops
+from ..platforms import decode_ops, norm_ops
 from .forward_batch import current_batch
+from .merged_linear import merged_linear, output_widths, run_linears
 from .mla import keys_and_values
 from .overrides import HFModule, find_submodule
 from .rms_norm import frozen_norm
@@ -49,9 +50,17 @@ class AttentionVariant:
 
 
 def fused_attention_forward(
-    module: HFModule, variant: AttentionVariant, hidden_states: Tensor, *args: Any, **kwargs: Any
+    module: HFModule,
+    variant: AttentionVariant,
+    hidden_states: Tensor,
+    *args: Any,
+    defer_sum: bool = False,
+    **kwargs: Any,
 ) -> Any:
-    """Attend through the batch's backend. Without one, run the family's own forward."""
+    """Attend through the batch's backend. Without one, run the family's own forward.
+
+    With `defer_sum`, the output may be a `PendingSum`.
+    """
     batch = current_batch()
     if batch is None or batch.attention is None:
         return type(module).forward(module, hidden_states, *args, **kwargs)
@@ -69,7 +78,10 @@ def fused_attention_forward(
     output = batch.attention(module, query, key, value, options)
     if gate is not None:
         output = output * gate.sigmoid()
-    return find_submodule(module, "o_proj", "out_proj")(output.flatten(1)[None]), None
+    output = output.flatten(1)[None]
+    o_proj = find_submodule(module, "o_proj", "out_proj")
+    pending = merged_linear(output, o_proj) if defer_sum else None
+    return pending or o_proj(output), None
 
 
 @cache
@@ -101,21 +113,34 @@ def project_heads(module: HFModule, x: Tensor, rotary: Rotary | None) -> Project
     """Project `x` [tokens, hidden] to heads. A module with no `v_proj` takes its values from `k_proj`."""
     norms = _head_norms(module)
     branches = [module.q_proj, module.k_proj] + ([] if module.v_proj is None else [module.v_proj])
+    limit = getattr(module.config, "clip_qkv", None)
     if norms[0] is not None and len(norms[0].weight) > module.head_dim:
         # These norms span all the heads of a token.
         for index in range(2):
             branches[index] = partial(_chain, (branches[index], norms[index]))
             norms[index] = None
-    projected = ops.run_on_parallel_streams(x, *branches)
-    if limit := getattr(module.config, "clip_qkv", None):
+    elif rotary and not limit and (fused := _project_and_rope(x, branches, module.head_dim, norms, rotary)):
+        return fused
+    projected = run_linears(x, *branches)
+    if limit:
         projected = [each.clamp(-limit, limit) for each in projected]
     heads = [each.unflatten(1, (-1, module.head_dim)) for each in (*projected[:2], projected[-1])]
     return Projected(*_norm_and_rope(heads, norms, rotary))
 
 
+def _project_and_rope(
+    x: Tensor, layers: list[HFModule], head_dim: int, modules: list[HFModule], rotary: Rotary
+) -> Projected | None:
+    """Run one GEMM, whose partial sums the RoPE kernel adds up. None if the layers or the norms do not allow that."""
+    norms = [None if module is None else frozen_norm(module) for module in modules]
+    if norms.count(None) != modules.count(None) or not (projected := merged_linear(x, *layers)):
+        return None
+    return Projected(*decode_ops.rope(projected, output_widths(*layers), head_dim, rotary, norms))
+
+
 def project_gated_heads(module: HFModule, x: Tensor, rotary: Rotary | None) -> Projected:
     """Project `x` [tokens, hidden] to heads, where `q_proj` gives each head's query and then its gate."""
-    query_and_gate, *others = ops.run_on_parallel_streams(x, module.q_proj, module.k_proj, module.v_proj)
+    query_and_gate, *others = run_linears(x, module.q_proj, module.k_proj, module.v_proj)
     query, gate = query_and_gate.unflatten(1, (-1, 2 * module.head_dim)).chunk(2, -1)
     heads = [query, *(each.unflatten(1, (-1, module.head_dim)) for each in others)]
     query, key, value = _norm_and_rope(heads, _head_norms(module), rotary)
@@ -125,8 +150,9 @@ def project_gated_heads(module: HFModule, x: Tensor, rotary: Rotary | None) -> P
 def project_latent(module: HFModule, x: Tensor, rotary: Rotary | None) -> Projected:
     """Project `x` [tokens, hidden] as MLA does. The latent's norm shares a kernel with RoPE."""
     assert rotary is not None
-    query_branch = module.q_proj or partial(_chain, (module.q_a_proj, module.q_a_layernorm, module.q_b_proj))
-    query, compressed = ops.run_on_parallel_streams(x, query_branch, module.kv_a_proj_with_mqa)
+    query, compressed = run_linears(x, module.q_proj or module.q_a_proj, module.kv_a_proj_with_mqa)
+    if module.q_proj is None:
+        query = module.q_b_proj(module.q_a_layernorm(query))
     latent, rope_key = compressed[:, None].split([module.kv_lora_rank, module.qk_rope_head_dim], -1)
     query, rope_key, latent = _norm_and_rope(
         [query.unflatten(1, (-1, module.qk_head_dim)), rope_key, latent],

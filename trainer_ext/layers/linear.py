@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.operands import Lora, Projection
-from ..platforms import ops
+from ..platforms import decode_ops, ops
+from .forward_batch import current_batch, in_batch_invariant_mode
 from .quantized_tensor import QuantizedTensor, quantizes_activations, stored_weight
 
 
@@ -14,7 +15,9 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         # Without bf16 instructions, a CPU takes 80 times longer over torch's input gradient than over our reference's.
         is_16_bit_on_cpu = x.is_cpu and self.weight.itemsize == 2
-        if isinstance(self.weight, QuantizedTensor) or (is_16_bit_on_cpu and self.is_frozen()):
+        # cuBLAS chooses its order of summation by the number of rows.
+        avoids_torch = is_16_bit_on_cpu or in_batch_invariant_mode()
+        if isinstance(self.weight, QuantizedTensor) or (avoids_torch and self.is_frozen()):
             return self.project(x)
         return super().forward(x)
 
@@ -23,15 +26,28 @@ class Linear(nn.Linear):
         trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
         return not (trained and torch.is_grad_enabled())
 
+    def projection(self, lora: Lora | None = None) -> Projection:
+        """Return the kernels' operands. They give a bias no gradient, so a trained one is left out."""
+        bias = self.bias[None] if self.bias is not None and self.is_frozen() else None
+        return Projection(stored_weight(self.weight), lora, bias)
+
     def project(self, x: Tensor, lora: Lora | None = None) -> Tensor:
         """Apply the frozen weight and an adapter in one kernel."""
-        # The kernel gives a bias no gradient, so a trainable one is added after it.
-        bias_is_trained = self.bias is not None and not self.is_frozen()
-        fused_bias = None if self.bias is None or bias_is_trained else self.bias[None]
-        projection = Projection(stored_weight(self.weight), lora, fused_bias)
+        projection = self.projection(lora)
+        x = x.to(self.weight.dtype)
+        if uses_skinny_gemm(self.weight) and (y := decode_ops.skinny_linear(x.reshape(-1, x.shape[-1]), [projection])):
+            return decode_ops.finished(y).view(*x.shape[:-1], -1)
         with torch.autocast(x.device.type, enabled=False):
-            y = ops.linear(x.to(self.weight.dtype), projection, quantizes_activations(self.weight))
-        return y + self.bias if bias_is_trained else y
+            output = ops.linear(x, projection, quantizes_activations(self.weight), in_batch_invariant_mode())
+        return output if self.bias is None or projection.bias is not None else output + self.bias
+
+
+def uses_skinny_gemm(weight: Tensor) -> bool:
+    """Return whether the running forward is a decode step that may split this weight's K. That GEMM has no W8A8."""
+    batch = current_batch()
+    if batch is None or not batch.is_decode or batch.batch_invariant:
+        return False
+    return ops.uses_triton(weight.device) and not quantizes_activations(weight)
 
 
 def use_our_linears(model: nn.Module) -> None:

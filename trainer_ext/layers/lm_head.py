@@ -18,6 +18,7 @@ from .linear import Linear
 from .overrides import HFModule
 
 MAX_CHUNK_LOGITS = 2**27  # 512 MiB of fp32 logits exist at a time.
+LM_HEAD_BYTES = 2 * 4 * MAX_CHUNK_LOGITS  # A chunk of logits in fp32, and at most as much for their gradient.
 
 
 class TokenScores(NamedTuple):
@@ -45,9 +46,16 @@ class LMHead:
     weight: Tensor | None
     bias: Tensor | None
     transform: LogitTransform
+    batch_invariant: bool = False
 
     @classmethod
-    def of(cls, module: HFModule, transform: LogitTransform, dtype: torch.dtype | None = None) -> "LMHead":
+    def of(
+        cls,
+        module: HFModule,
+        transform: LogitTransform,
+        dtype: torch.dtype | None = None,
+        batch_invariant: bool = False,
+    ) -> "LMHead":
         """`dtype` is that of the matmul's operands, and by default the weight's own."""
         if isinstance(module, ModulesToSaveWrapper):
             active = [] if module.disable_adapters else module.active_adapters
@@ -59,15 +67,18 @@ class LMHead:
         weight = module.weight
         # Only CUDA multiplies 16-bit operands into an fp32 result, and only from capability 8.0.
         has_mixed_matmul = weight.is_cuda and capability(detect(weight.device)).bf16
-        return cls(
-            module, weight.to((dtype or weight.dtype) if has_mixed_matmul else torch.float32), module.bias, transform
-        )
+        weight = weight.to((dtype or weight.dtype) if has_mixed_matmul else torch.float32)
+        return cls(module, weight, module.bias, transform, batch_invariant)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the transformed fp32 logits of `hidden` [tokens, hidden]. For use without gradients."""
+        return self.transform(self.raw_logits(hidden))
+
+    def raw_logits(self, hidden: Tensor) -> Tensor:
+        """Return the same before the transform."""
         if self.weight is None:
-            return self.transform(self.module(hidden).float())
-        return self.transform(_raw_logits(hidden.to(self.weight.device), self.weight, self.bias))
+            return self.module(hidden).float()
+        return _raw_logits(hidden.to(self.weight.device), self.weight, self.bias, self.batch_invariant)
 
     def score(self, hidden: Tensor, targets: Tensor) -> TokenScores:
         """Score `targets` [tokens] after `hidden` [tokens, hidden], a chunk of logits at a time."""
@@ -79,7 +90,7 @@ class LMHead:
         device = self.weight.device
         with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
             scores = _ChunkedLogProbs.apply(
-                hidden.to(device), self.weight, self.bias, targets.to(device), self.transform
+                hidden.to(device), self.weight, self.bias, targets.to(device), self.transform, self.batch_invariant
             )
         return TokenScores(*(each.to(targets.device) for each in scores))
 
@@ -103,7 +114,9 @@ def _matmul_fp32(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left.to(right.dtype), right, out_dtype=torch.float32)  # type: ignore[call-overload]
 
 
-def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _raw_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Tensor:
+    if batch_invariant:
+        return ops.logits(hidden, weight, bias, torch.float32)
     logits = _matmul_fp32(hidden, weight.T)
     return logits if bias is None else logits.add_(bias)
 
@@ -113,16 +126,23 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        batch_invariant: bool,
     ) -> tuple[Tensor, ...]:
         size = _chunk_size(weight)
         token_stats = ops.logprob_ops(weight.device).token_stats
         chunks = [
-            token_stats(_raw_logits(rows, weight, bias), chunk_targets, transform)
+            token_stats(_raw_logits(rows, weight, bias, batch_invariant), chunk_targets, transform)
             for rows, chunk_targets in zip(hidden.split(size), targets.split(size), strict=True)
         ]
         stats = TokenStats(*map(torch.cat, zip(*chunks, strict=True)))
         ctx.transform = transform
+        ctx.batch_invariant = batch_invariant
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(stats.is_top1, stats.mean_logit, stats.log_sum_sq_probs)
         ctx.save_for_backward(hidden, weight, bias, targets, *stats)
@@ -144,7 +164,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             grad_logits = logits_grad(
-                _raw_logits(hidden[rows], weight, bias),
+                _raw_logits(hidden[rows], weight, bias, ctx.batch_invariant),
                 targets[rows],
                 ctx.transform,
                 TokenStats(*(each[rows] for each in stats)),
@@ -158,4 +178,4 @@ class _ChunkedLogProbs(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0, dtype=torch.float32)
             del grad_logits  # Before the next chunk's are made.
-        return grad_hidden, grad_weight, grad_bias, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 
 from ..kernels.operands import Activation
 from ..log import log_once
-from ..platforms import ops
+from ..platforms import decode_ops, ops
 from .activations import find_activation
 from .forward_batch import current_batch
+from .merged_linear import merged_linear
 from .overrides import HFModule, can_bypass, override_forward
 
 
@@ -42,10 +43,14 @@ def _fused_mlp_forward(
     if function is not None and not (modules[children.function] is function and can_bypass(function)):
         log_once("An MLP's activation is not fused, because it is hooked or replaced.")
         return type(mlp).forward(mlp, x)
-    projected = ops.run_on_parallel_streams(x, *(modules[name] for name in children.inputs))
-    if children.gated and len(projected) == 1:
-        projected = list(projected[0].chunk(2, -1))
-    hidden = ops.act_and_mul(projected[0], projected[1] if children.gated else None, activation)
+    inputs = [modules[name] for name in children.inputs]
+    if preact := merged_linear(x, *inputs):
+        hidden = decode_ops.activate(preact, activation).view(*x.shape[:-1], -1)
+    else:
+        projected = ops.run_on_parallel_streams(x, *inputs)
+        if children.gated and len(projected) == 1:
+            projected = list(projected[0].chunk(2, -1))
+        hidden = ops.act_and_mul(projected[0], projected[1] if children.gated else None, activation)
     return modules[children.output](hidden)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 HFModule: TypeAlias = Any
 # Their hooks only collect outputs and routes, and our forwards take care of both.
 _OWN_HOOKS = ("transformers.utils.output_capturing", f"{__package__}.")
+_KNOWN_CODE = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "trainer_ext.")
 
 
 def is_stock(module: object, class_name: str) -> bool:
@@ -26,6 +27,12 @@ def override_of(module: nn.Module) -> Callable[..., Any] | None:
     """Return the function that stands in for the class's forward, whoever put it there."""
     forward = vars(module).get("forward")
     return forward.func if isinstance(forward, partial) else forward
+
+
+def has_known_forward(module: nn.Module) -> bool:
+    """Return whether the module's class and its forward are torch's, transformers' or ours."""
+    sources = type(module).__module__, getattr(override_of(module) or type(module), "__module__", "")
+    return all(source.startswith(_KNOWN_CODE) for source in sources)
 
 
 def override_forward(module: nn.Module, forward: Callable[..., Any], *args: Any) -> bool:

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ..kernels.operands import needs_grad
 from ..kernels.rms_norm_ref import BlockOutput, Norm, add_to_residual
-from ..platforms import norm_ops
+from ..platforms import decode_ops, norm_ops
 from .overrides import can_bypass
 
 
@@ -40,7 +40,7 @@ class RMSNorm(nn.Module):
         """Add a block's output to the residual, and return the sum and its norm, without gradients."""
         if residual.dtype == output.x.dtype:
             return norm_ops.fused_add_rms_norm(residual, output, self.operands())
-        total = add_to_residual(residual, output)
+        total = add_to_residual(residual, output._replace(x=decode_ops.finished(output.x)))
         return total, self(total)
 
 

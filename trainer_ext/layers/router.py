@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..kernels.operands import RouterOutput, RoutingRule, needs_grad
 from ..platforms import norm_ops, ops, router_ops
-from .forward_batch import ForwardBatch, current_batch
+from .forward_batch import ForwardBatch, current_batch, in_batch_invariant_mode
 from .overrides import HFModule, can_bypass, override_forward
 from .rms_norm import frozen_norm
 from .routing_replay import router_hooks
@@ -23,21 +23,25 @@ class Route(Protocol):
         """Run `router_ops.route` with the layer's forced routes, and record the routes."""
 
 
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return router_ops.logits(x, weight, bias, in_batch_invariant_mode())
+
+
 def _softmax(router: HFModule, route: Route, x: Tensor, *, dtype: torch.dtype | None = None) -> Routed:
-    logits = nn.functional.linear(x, router.weight)
+    logits = _logits(x, router.weight)
     rule = RoutingRule(router.top_k, renormalize=bool(getattr(router, "norm_topk_prob", True)))
     output = route(logits, rule, dtype or logits.dtype)
     return logits, output.weights, output.ids
 
 
 def _topk_softmax(router: HFModule, route: Route, x: Tensor) -> Routed:
-    logits = nn.functional.linear(x, router.weight, router.bias)
+    logits = _logits(x, router.weight, router.bias)
     output = route(logits, RoutingRule(router.top_k), logits.dtype)
     return logits, output.weights, output.ids
 
 
 def _topk_softmax_fp32(router: HFModule, route: Route, x: Tensor) -> Routed:
-    logits = nn.functional.linear(x, router.weight).float()
+    logits = _logits(x, router.weight).float()
     output = route(logits, RoutingRule(router.top_k), x.dtype)
     return logits, output.weights, output.ids
 
@@ -60,7 +64,7 @@ def _scaled_softmax(router: HFModule, route: Route, x: Tensor) -> Routed:
 
 
 def _sigmoid(router: HFModule, route: Route, x: Tensor, expert_bias: Tensor | None = None) -> Routed:
-    logits = nn.functional.linear(x, router.weight)
+    logits = _logits(x, router.weight)
     scale = float(router.routed_scaling_factor)
     rule = RoutingRule(router.top_k, "sigmoid", bool(router.norm_topk_prob), eps=1e-6, weight_scale=scale)
     output = route(logits, rule, logits.dtype, choice_bias=expert_bias if router.use_expert_bias else None)
@@ -68,13 +72,13 @@ def _sigmoid(router: HFModule, route: Route, x: Tensor, expert_bias: Tensor | No
 
 
 def _sigmoid_fp32(router: HFModule, route: Route, x: Tensor, e_score_correction_bias: Tensor) -> Routed:
-    logits = nn.functional.linear(x.to(router.weight.dtype), router.weight)
+    logits = _logits(x.to(router.weight.dtype), router.weight)
     output = route(logits, RoutingRule(router.top_k, "sigmoid"), torch.float32, choice_bias=e_score_correction_bias)
     return logits, output.weights, output.ids
 
 
 def _grouped_sigmoid(router: HFModule, route: Route, x: Tensor) -> Routed:
-    logits = router_ops.fp32_logits(x, router.weight)
+    logits = router_ops.fp32_logits(x, router.weight, in_batch_invariant_mode())
     rule = RoutingRule(
         top_k=router.top_k,
         scoring="sigmoid",

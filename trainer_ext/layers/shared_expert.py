@@ -9,14 +9,14 @@ from ..platforms import ops
 from .overrides import HFModule
 
 
-def shared_expert_block_forward(block: HFModule, gated: bool, hidden_states: Tensor) -> Tensor:
-    """Add the routed experts and the shared one, which is `gated` by a sigmoid or taken as it is.
+def shared_expert_block_forward(block: HFModule, hidden_states: Tensor) -> Tensor:
+    """Add the routed experts and the shared one.
 
     In a decode graph the shared expert runs beside the router and the routed experts. With gradients it runs first:
     a recomputation skips the routed experts' last kernels only if nothing after them saves a tensor.
     """
     x = hidden_states.reshape(-1, hidden_states.shape[-1])
-    run_shared = partial(_gated_shared_expert, block) if gated else block.shared_experts
+    run_shared = partial(shared_expert, block)
     run_routed = partial(_routed_experts, block)
     if torch.is_grad_enabled():
         shared = run_shared(x)
@@ -26,7 +26,10 @@ def shared_expert_block_forward(block: HFModule, gated: bool, hidden_states: Ten
     return (routed + shared).view(hidden_states.shape)
 
 
-def _gated_shared_expert(block: HFModule, x: Tensor) -> Tensor:
+def shared_expert(block: HFModule, x: Tensor) -> Tensor:
+    """Run the block's shared expert, and its sigmoid gate if it has one."""
+    if "shared_expert_gate" not in block._modules:
+        return block.shared_experts(x)
     output, gate = ops.run_on_parallel_streams(x, block.shared_expert, lambda x: block.shared_expert_gate(x).sigmoid())
     return gate * output
 

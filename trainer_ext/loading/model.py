@@ -11,9 +11,16 @@ from transformers import PreTrainedModel
 
 from ..errors import InputError
 from ..layers.expert_group import SINGLE_RANK, ExpertGroup
+from ..models.batch_invariance import (
+    device_obstacle,
+    refuse_batch_invariance,
+    set_batch_invariant,
+    wants_batch_invariance,
+)
 from ..models.hub_kernels import settle_hub_kernels
 from ..models.inspection import base_model
 from ..models.patch import patch_model
+from ..platforms.device import default_device, detect
 from .adapters import attach_adapter, for_classifier
 from .base import LoadedModel, load_base
 from .base_record import checksum, comparable_weights, fingerprint
@@ -34,6 +41,7 @@ def load_model(
     weight_format: str = "auto",
     *,
     fp8_activations: bool | None = None,
+    batch_invariant: bool | None = None,
     **from_pretrained_kwargs: Any,
 ) -> PreTrainedModel | PeftModel:
     """Return an ordinary transformers or PEFT model that runs on our kernels.
@@ -41,10 +49,17 @@ def load_model(
     `name_or_model` is a Hub name or a folder, of a model or of an adapter, or a model, which is changed in place.
     `peft_config` adds a new adapter; `adapter` loads a saved one, trainable. `weight_format` is auto (the checkpoint's
     own), bf16, fp8, nvfp4 or mxfp4. `fp8_activations` quantizes the inputs of FP8 weights too (W8A8). With a saved
-    adapter, whatever is not given here is as it was in training.
+    adapter, whatever is not given here is as it was in training. With `batch_invariant`, `generate` and the trainers
+    give a token numbers that depend on nothing but its own sequence.
     """
+    batch_invariant = wants_batch_invariance(batch_invariant, name_or_model)
+    if batch_invariant:
+        device = name_or_model.device if isinstance(name_or_model, PreTrainedModel | PeftModel) else default_device()
+        refuse_batch_invariance(device_obstacle(detect(device)))
     request = resolve_request(name_or_model, adapter, weight_format, fp8_activations, from_pretrained_kwargs)
-    return load_requested(request, peft_config)
+    model = load_requested(request, peft_config)
+    set_batch_invariant(base_model(model), batch_invariant)
+    return model
 
 
 def load_requested(

@@ -17,7 +17,7 @@ from ..kernels.attention.kv_cache import BLOCK_SIZE
 from ..kernels.gemm.config import WEIGHT_BYTES
 from ..kernels.sparse_attention.operands import IndexCacheSpec
 from ..layers.experts import experts_modules
-from ..layers.lm_head import MAX_CHUNK_LOGITS
+from ..layers.lm_head import LM_HEAD_BYTES
 from ..layers.overrides import HFModule, override_of
 from ..layers.parameter_ref import ParameterRef
 from ..layers.recurrent.op import recurrent_ops
@@ -106,11 +106,9 @@ def activation_bytes(model: PreTrainedModel, tokens: int, ranks: int = 1) -> Act
     hidden_states = tokens * getattr(config, "hidden_size", 0) * model.dtype.itemsize
     residual_streams = getattr(config, "hc_count", None) or getattr(config, "hc_mult", 1)
     routed_copies = ROUTED_COPIES if ranks == 1 else ROUTED_COPIES_EXPERT_PARALLEL
-    # A chunk of logits in fp32, and at most as much for their gradient.
-    head = 2 * FP32_BYTES * MAX_CHUNK_LOGITS
     return ActivationBytes(
         saved_inputs=hidden_states * residual_streams * getattr(config, "num_hidden_layers", 0),
-        workspace=hidden_states * routed_copies * experts_per_token(config, default=4) + head,
+        workspace=hidden_states * routed_copies * experts_per_token(config, default=4) + LM_HEAD_BYTES,
     )
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from ..errors import InputError
+
 EMBEDDINGS = "embeddings"
 OPTIMIZER = "optimizer"
 ACTIVATIONS = "activations"
@@ -13,6 +15,13 @@ DESCRIPTIONS = {
     OPTIMIZER: "the optimizer's state",
     ACTIVATIONS: "the checkpointed activations",
 }
+
+
+def check_offload(parts: object) -> None:
+    """Refuse a value of `cpu_offload` that is neither None nor a list of parts."""
+    is_valid = isinstance(parts, list | tuple) and all(part in OFFLOAD_CHOICES for part in parts)
+    if parts is not None and not is_valid:
+        raise InputError(f"`cpu_offload` must be a list with any of {', '.join(OFFLOAD_CHOICES)}, not {parts!r:.80}.")
 
 
 def choose_offload(shortfall: float, sizes: Mapping[str, float]) -> list[str]:

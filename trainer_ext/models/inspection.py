@@ -22,6 +22,11 @@ def base_model(model: HFModule) -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def is_batch_invariant(model: PreTrainedModel) -> bool:
+    """Return whether the model's rollouts and packed forwards are batch-invariant."""
+    return vars(model).get("batch_invariant", False)
+
+
 def decoder_layers(model: PreTrainedModel) -> list[HFModule]:
     return list(getattr(model.get_decoder(), "layers", ()))
 

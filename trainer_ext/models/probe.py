@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -22,7 +22,7 @@ from ..layers.lm_head import LMHead
 from ..layers.quantized_tensor import quantizes_activations
 from ..layers.recurrent.varlen import VarlenRecurrence
 from ..parallel.fsdp import unsharded_per_layer
-from .inspection import attention_layer_indices, attention_obstacle, logit_transform, vocab_size_of
+from .inspection import attention_layer_indices, attention_obstacle, is_batch_invariant, logit_transform, vocab_size_of
 from .specs import spec_of
 
 # What an attention module may pass to the registry's function. Our backends honor these, or they change nothing.
@@ -89,7 +89,7 @@ def run_backbone(model: PreTrainedModel, batch: ForwardBatch, **inputs: Any) -> 
     config = model.config.get_text_config()
     if getattr(config, "output_router_logits", False):
         inputs.setdefault("output_router_logits", False)
-    with set_forward_batch(batch, config):
+    with set_forward_batch(replace(batch, batch_invariant=is_batch_invariant(model)), config):
         return model.base_model(**{**inputs, "use_cache": False})
 
 

@@ -50,6 +50,7 @@ class ModelSpec:
         shared_expert: Its MoE block adds an MLP to the routed experts: as it is, or through a sigmoid gate.
         fused_add_norm: Its layer is pre-norm blocks, whose outputs may be normed or scaled before they are added.
         piecewise_graphs: Outside attention and recurrences its layer treats each token alone.
+        batch_invariant: The tests show that its rollouts and its update agree bit for bit in that mode.
         multiplies_logits: It multiplies its logits by `logits_scaling`, where other families divide.
         stored_expert_names: What its checkpoints call the stacked `gate_up_proj` and `down_proj`, which they keep
             beside the experts' module. LoRA targets may use these names.
@@ -71,6 +72,7 @@ class ModelSpec:
     shared_expert: Literal["plain", "gated"] | None = None
     fused_add_norm: bool = False
     piecewise_graphs: bool = False
+    batch_invariant: bool = False
     multiplies_logits: bool = False
     stored_expert_names: Mapping[str, str] = field(default_factory=dict)
     vllm_stacked_lora: tuple[str, ...] = ()
@@ -97,9 +99,11 @@ def _family(name: str, class_prefix: str, like: ModelSpec = _LLAMA, **difference
 
 
 SPECS = {
-    "qwen3_moe": _family("Qwen3-MoE", "Qwen3Moe", window_from_config=True, router="softmax"),
-    "qwen3_5_moe_text": _family("Qwen3.5-MoE", "Qwen3_5Moe", _QWEN_HYBRID, vllm_stacked_lora=("qwen3_5_moe",)),
-    "qwen3_next": _family("Qwen3-Next", "Qwen3Next", _QWEN_HYBRID),
+    "qwen3_moe": _family("Qwen3-MoE", "Qwen3Moe", window_from_config=True, router="softmax", batch_invariant=True),
+    "qwen3_5_moe_text": _family(
+        "Qwen3.5-MoE", "Qwen3_5Moe", _QWEN_HYBRID, vllm_stacked_lora=("qwen3_5_moe",), batch_invariant=True
+    ),
+    "qwen3_next": _family("Qwen3-Next", "Qwen3Next", _QWEN_HYBRID, batch_invariant=True),
     "qwen4_moe_text": _family(
         "Qwen4-MoE",
         "Qwen4MoeText",
@@ -109,26 +113,33 @@ SPECS = {
         residual_streams=True,
         fused_add_norm=False,
     ),
-    "qwen2_moe": _family("Qwen2-MoE", "Qwen2Moe", router="softmax", shared_expert="gated"),
+    "qwen2_moe": _family("Qwen2-MoE", "Qwen2Moe", router="softmax", shared_expert="gated", batch_invariant=True),
     "gemma4_text": _family(
         "Gemma 4",
         "Gemma4",
         attention="value_norm",
         router="scaled_softmax",
+        batch_invariant=True,
         vllm_stacked_lora=("gemma4", "gemma4_text"),
     ),
-    "gpt_oss": _family("gpt-oss", "GptOss", router="topk_softmax", vllm_stacked_lora=("gpt_oss",)),
-    "nemotron_h": _family("Nemotron-H", "NemotronH", _DEEPSEEK, attention="standard", recurrent="mamba2"),
-    "glm4_moe": _family("GLM-4.5", "Glm4Moe", _DEEPSEEK, attention="standard"),
-    "glm4_moe_lite": _family("GLM-4.7-Flash", "Glm4MoeLite", _DEEPSEEK),
-    "deepseek_v3": _family("DeepSeek-V3", "DeepseekV3", _DEEPSEEK),
-    "minimax_m2": _family("MiniMax-M2", "MiniMaxM2", router="sigmoid_fp32"),
-    "lfm2_moe": _family("LFM2-MoE", "Lfm2Moe", recurrent="short_conv", router="sigmoid"),
-    "granitemoe": _family("GraniteMoE", "GraniteMoe", _GRANITE),
-    "granitemoehybrid": _family("Granite 4 hybrid", "GraniteMoeHybrid", _GRANITE, recurrent="mamba2"),
-    "mixtral": _family("Mixtral", "Mixtral", window_from_config=True, router="softmax_fp32"),
-    "olmoe": _family("OLMoE", "Olmoe", router="softmax"),
-    "llama": _family("Llama", "Llama"),
+    "gpt_oss": _family(
+        "gpt-oss", "GptOss", router="topk_softmax", vllm_stacked_lora=("gpt_oss",), batch_invariant=True
+    ),
+    "nemotron_h": _family(
+        "Nemotron-H", "NemotronH", _DEEPSEEK, attention="standard", recurrent="mamba2", batch_invariant=True
+    ),
+    "glm4_moe": _family("GLM-4.5", "Glm4Moe", _DEEPSEEK, attention="standard", batch_invariant=True),
+    "glm4_moe_lite": _family("GLM-4.7-Flash", "Glm4MoeLite", _DEEPSEEK, batch_invariant=True),
+    "deepseek_v3": _family("DeepSeek-V3", "DeepseekV3", _DEEPSEEK, batch_invariant=True),
+    "minimax_m2": _family("MiniMax-M2", "MiniMaxM2", router="sigmoid_fp32", batch_invariant=True),
+    "lfm2_moe": _family("LFM2-MoE", "Lfm2Moe", recurrent="short_conv", router="sigmoid", batch_invariant=True),
+    "granitemoe": _family("GraniteMoE", "GraniteMoe", _GRANITE, batch_invariant=True),
+    "granitemoehybrid": _family(
+        "Granite 4 hybrid", "GraniteMoeHybrid", _GRANITE, recurrent="mamba2", batch_invariant=True
+    ),
+    "mixtral": _family("Mixtral", "Mixtral", window_from_config=True, router="softmax_fp32", batch_invariant=True),
+    "olmoe": _family("OLMoE", "Olmoe", router="softmax", batch_invariant=True),
+    "llama": _family("Llama", "Llama", batch_invariant=True),
     "deepseek_v32": ModelSpec("DeepSeek-V3.2", sparse_attention="own"),
     "deepseek_v4": ModelSpec("DeepSeek-V4", sparse_attention="own"),
     "glm_moe_dsa": ModelSpec("GLM-5", sparse_attention="own"),

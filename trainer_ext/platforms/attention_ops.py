@@ -18,13 +18,13 @@ MAX_FLASH_HEAD_DIM = 256
 MAX_CUDNN_HEAD_DIM = 128
 
 
-def paged_attention(device: torch.device) -> Callable[..., Tensor]:
+def paged_attention(device: torch.device, batch_invariant: bool = False) -> Callable[..., Tensor]:
     """Return the function that stores keys and values in the paged KV cache, and attends over it."""
     if not ops.uses_triton(device):
         return paged_ref.paged_attention
     from ..kernels.attention import paged
 
-    return partial(paged.paged_attention, device_info=ops.kernel_device_info(device))
+    return partial(paged.paged_attention, device_info=ops.kernel_device_info(device), batch_invariant=batch_invariant)
 
 
 def project_heads(x: Tensor, weight: Tensor, lora: Lora | None) -> Tensor:
@@ -46,11 +46,12 @@ def expand_kv(expanded: Tensor, rope_key: Tensor, nope_dim: int) -> tuple[Tensor
         return expand.expand_kv(expanded, rope_key, nope_dim)
 
 
-def varlen_kernel_tiles(query: Tensor, value: Tensor) -> VarlenTiles | None:
+def varlen_kernel_tiles(query: Tensor, value: Tensor, batch_invariant: bool = False) -> VarlenTiles | None:
     """Return the tiles of our varlen kernels, or None if those do not run on these heads and their device."""
     if not ops.uses_triton(query.device):
         return None
-    return varlen_tiles(max(query.shape[2], value.shape[2]), query.itemsize, ops.kernel_device_info(query.device))
+    head_dim = max(query.shape[2], value.shape[2])
+    return varlen_tiles(head_dim, query.itemsize, ops.kernel_device_info(query.device), batch_invariant)
 
 
 def varlen_attention(
@@ -64,13 +65,15 @@ def varlen_attention(
     sinks: Tensor | None = None,
     softcap: float | None = None,
     key_mask: varlen.KeyMask | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Attend within each packed sequence. Inputs and result are [tokens, heads, head_dim]."""
     head_dim = query.shape[2]
     hardware = capability(detect(query.device))
     is_plain = sinks is None and not softcap and not key_mask and value.shape[2] <= head_dim and head_dim % 8 == 0
-    tiles = None if dropout else varlen_kernel_tiles(query, value)
-    if hardware.flash_attention and query.itemsize == 2 and is_plain and head_dim <= MAX_FLASH_HEAD_DIM:
+    tiles = None if dropout else varlen_kernel_tiles(query, value, batch_invariant)
+    may_use_torch = hardware.flash_attention and not batch_invariant
+    if may_use_torch and query.itemsize == 2 and is_plain and head_dim <= MAX_FLASH_HEAD_DIM:
         if value.shape[2] == head_dim <= MAX_CUDNN_HEAD_DIM and not dropout and varlen.suits_cudnn(metadata, window):
             return varlen.batched_attention(query, key, value, metadata, scale)
         # torch's FlashAttention-2 does not use Hopper's matrix instructions, so there ours is quicker.
@@ -80,7 +83,17 @@ def varlen_attention(
         from ..kernels.attention import flash
 
         return flash.flash_attention(
-            query, key, value, metadata, scale, window, sinks=sinks, softcap=softcap, key_mask=key_mask, tiles=tiles
+            query,
+            key,
+            value,
+            metadata,
+            scale,
+            window,
+            sinks=sinks,
+            softcap=softcap,
+            key_mask=key_mask,
+            tiles=tiles,
+            batch_invariant=batch_invariant,
         )
     if not query.is_cpu:
         log_once(

@@ -14,16 +14,16 @@ from .device import Device, user_tables
 OVERRIDE = "TRAINER_EXT_SELECT_AS"
 
 
-def gemm_selector(shape: LayerShape, info: DeviceInfo, itemsize: int) -> GemmSelector:
+def gemm_selector(shape: LayerShape, info: DeviceInfo, itemsize: int, batch_invariant: bool = False) -> GemmSelector:
     """Return the selector for a layer whose activations have `itemsize`."""
     override = os.environ.get(OVERRIDE)
     if override == "heuristic":
         log_once(f"{OVERRIDE} is set, so no tile table is read.")
-        return GemmSelector(shape, info)
+        return GemmSelector(shape, info, batch_invariant=batch_invariant)
     if override:
         info = _posing_as(override, info)
         log_once(f"{OVERRIDE} is set, so the GEMMs get the kernels and tiles of {override}.")
-    return GemmSelector.load(shape, info, itemsize, user_tables())
+    return GemmSelector.load(shape, info, itemsize, user_tables(), batch_invariant)
 
 
 def _posing_as(name: str, actual: DeviceInfo) -> DeviceInfo:

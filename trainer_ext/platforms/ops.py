@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 MIN_WEIGHTS_FOR_WARMUP = 2**18
 # The largest decode batch. With more tokens, one GEMM has enough tiles to fill the GPU.
 MAX_TOKENS_FOR_PARALLEL_STREAMS = 512
+
+Output = TypeVar("Output")
 
 _warmed_up: set[Hashable] = set()
 # The running layer's number in each of the calls of `run_on_parallel_streams` around it.
@@ -57,21 +59,23 @@ def kernel_device_info(device: torch.device) -> DeviceInfo:
 
 
 @cache
-def _gemm_dispatcher(shape: LayerShape, device: torch.device, itemsize: int, fp8_activations: bool) -> "GemmDispatcher":
+def _gemm_dispatcher(
+    shape: LayerShape, device: torch.device, itemsize: int, fp8_activations: bool, batch_invariant: bool
+) -> "GemmDispatcher":
     from ..kernels.gemm.dispatch import GemmDispatcher
 
     info = kernel_device_info(device)
-    return GemmDispatcher(gemm_selector(shape, info, itemsize), info, fp8_activations)
+    return GemmDispatcher(gemm_selector(shape, info, itemsize, batch_invariant), info, fp8_activations)
 
 
 def _needs_warmup(
-    x: Tensor, projection: Projection, fp8_activations: bool, activation: Activation | None = None
+    x: Tensor, projection: Projection, gemm: "GemmDispatcher", activation: Activation | None = None
 ) -> bool:
     """Return true the first time that a layer of this kind runs, with or without gradients."""
-    weight, lora, _ = projection
+    weight, lora, bias = projection
     shape = weight.data.shape
     lora_shape = lora.a.shape if lora else None
-    kind = shape, weight.format, lora_shape, x.dtype, fp8_activations, activation, torch.is_grad_enabled()
+    kind = shape, weight.format, lora_shape, bias is None, x.dtype, gemm, activation, torch.is_grad_enabled()
     if kind in _warmed_up:
         return False
     _warmed_up.add(kind)
@@ -87,24 +91,41 @@ def fused_moe(
     activation: Activation,
     fp8_activations: bool = False,
     before_output: Callable[[], None] | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Apply the routed experts to `x` [T, hidden]. `kernels/moe/fused_moe.py` describes the op."""
     if not uses_triton(x.device):
         return fused_moe_ref.fused_moe(x, topk_ids, topk_weights, up, down, activation.__call__, fp8_activations)
     from ..kernels.moe.fused_moe import fused_moe as op
 
-    num_experts, _, intermediate_size = down.weight.shape
-    shape = LayerShape(num_experts, intermediate_size, format=table_format(down.weight.format, x.dtype))
     with torch.accelerator.device_index(x.device.index):
-        gemm = _gemm_dispatcher(shape, x.device, x.itemsize, fp8_activations)
-        if _needs_warmup(x, up, fp8_activations, activation):
-            from ..kernels.warmup import warmup
-
-            warmup(op, x, topk_ids, topk_weights, up, down, activation, gemm)
+        gemm = moe_dispatcher(x, topk_ids, topk_weights, up, down, activation, fp8_activations, batch_invariant)
         return op(x, topk_ids, topk_weights, up, down, activation, gemm, before_output)
 
 
-def linear(x: Tensor, projection: Projection, fp8_activations: bool = False) -> Tensor:
+def moe_dispatcher(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    up: Projection,
+    down: Projection,
+    activation: Activation,
+    fp8_activations: bool,
+    batch_invariant: bool,
+) -> "GemmDispatcher":
+    """Return the dispatcher for a layer's experts. The first of its kind compiles the op for every batch size."""
+    num_experts, _, intermediate_size = down.weight.shape
+    shape = LayerShape(num_experts, intermediate_size, format=table_format(down.weight.format, x.dtype))
+    gemm = _gemm_dispatcher(shape, x.device, x.itemsize, fp8_activations, batch_invariant)
+    if _needs_warmup(x, up, gemm, activation):
+        from ..kernels.moe.fused_moe import fused_moe as op
+        from ..kernels.warmup import warmup
+
+        warmup(op, x, topk_ids, topk_weights, up, down, activation, gemm)
+    return gemm
+
+
+def linear(x: Tensor, projection: Projection, fp8_activations: bool = False, batch_invariant: bool = False) -> Tensor:
     """Apply a frozen dense projection and its adapter, from [..., K] to [..., N]."""
     _, n, k = projection.weight.shape
     tokens = x.reshape(-1, x.shape[-1])
@@ -114,8 +135,8 @@ def linear(x: Tensor, projection: Projection, fp8_activations: bool = False) -> 
 
     shape = LayerShape(0, n, k, table_format(projection.weight.format, x.dtype))
     with torch.accelerator.device_index(x.device.index):
-        gemm = _gemm_dispatcher(shape, x.device, x.itemsize, fp8_activations)
-        if _needs_warmup(x, projection, fp8_activations):
+        gemm = _gemm_dispatcher(shape, x.device, x.itemsize, fp8_activations, batch_invariant)
+        if _needs_warmup(x, projection, gemm):
             from ..kernels.warmup import warmup
 
             warmup(op, tokens, projection, gemm)
@@ -130,6 +151,14 @@ def act_and_mul(gate: Tensor, up: Tensor | None, activation: Activation) -> Tens
     up = None if up is None else up.reshape(-1, n)
     with torch.accelerator.device_index(gate.device.index):
         return op(gate.reshape(-1, n), up, activation, kernel_device_info(gate.device)).view(gate.shape)
+
+
+def logits(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return `x @ weight.T + bias` as `kernels/logits.py` describes. The device must run the kernels."""
+    from ..kernels.logits import logits as op
+
+    with torch.accelerator.device_index(x.device.index):
+        return op(x, weight, bias, dtype, kernel_device_info(x.device))
 
 
 def logprob_ops(device: torch.device) -> ModuleType:
@@ -166,7 +195,7 @@ def _side_stream(device: torch.device, branch: tuple[int, ...]) -> torch.cuda.St
     return torch.cuda.Stream(device)
 
 
-def run_on_parallel_streams(x: Tensor, *layers: Callable[[Tensor], Tensor]) -> list[Tensor]:
+def run_on_parallel_streams(x: Tensor, *layers: Callable[[Tensor], Output]) -> list[Output]:
     """Return each layer's output for `x`. In a decode graph they become parallel branches: one cannot fill the GPU.
 
     Anywhere else they run in order. Calls may nest. A side stream always forks from and joins the same branch, so the
@@ -193,7 +222,7 @@ def run_on_parallel_streams(x: Tensor, *layers: Callable[[Tensor], Tensor]) -> l
     return outputs
 
 
-def _run_branch(branch: tuple[int, ...], layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _run_branch(branch: tuple[int, ...], layer: Callable[[Tensor], Output], x: Tensor) -> Output:
     token = _branch.set(branch)
     try:
         return layer(x)

@@ -65,7 +65,14 @@ def causal_conv_update(x: Tensor, conv: Conv, states: SlotStates) -> Tensor:
 
 
 def delta_rule_update(
-    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, weights: DeltaRuleWeights, states: SlotStates
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    weights: DeltaRuleWeights,
+    states: SlotStates,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Advance each row's state by one token of the gated delta rule, and return the output."""
     if not ops.uses_triton(v.device):
@@ -73,17 +80,25 @@ def delta_rule_update(
     from ..kernels.recurrent.state_update import delta_rule_update as op
 
     with torch.accelerator.device_index(v.device.index):
-        return op(q, k, v, a, b, weights, states, ops.kernel_device_info(v.device))
+        return op(q, k, v, a, b, weights, states, ops.kernel_device_info(v.device), batch_invariant)
 
 
-def mamba2_update(x: Tensor, B: Tensor, C: Tensor, dt: Tensor, weights: Mamba2Weights, states: SlotStates) -> Tensor:
+def mamba2_update(
+    x: Tensor,
+    B: Tensor,
+    C: Tensor,
+    dt: Tensor,
+    weights: Mamba2Weights,
+    states: SlotStates,
+    batch_invariant: bool = False,
+) -> Tensor:
     """Advance each row's state by one token of Mamba-2, and return the output."""
     if not ops.uses_triton(x.device):
         return state_update_ref.mamba2_update(x, B, C, dt, weights, states)
     from ..kernels.recurrent.state_update import mamba2_update as op
 
     with torch.accelerator.device_index(x.device.index):
-        return op(x, B, C, dt, weights, states, ops.kernel_device_info(x.device))
+        return op(x, B, C, dt, weights, states, ops.kernel_device_info(x.device), batch_invariant)
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, norm: GatedNorm) -> Tensor:

@@ -18,16 +18,21 @@ def topk(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         return router.topk(scores, top_k)
 
 
-def fp32_logits(x: Tensor, weight: Tensor) -> Tensor:
+def logits(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Tensor:
+    """Return `linear(x, weight, bias)`."""
+    if not batch_invariant:
+        return torch.nn.functional.linear(x, weight, bias)
+    return ops.logits(x, weight, bias, x.dtype)
+
+
+def fp32_logits(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     """Return `x @ weight.T` in fp32. Autocast does not lower that, so that rollouts and the update agree."""
-    suits_kernel = weight.dtype == x.dtype or (weight.dtype == torch.float32 and len(x) > MAX_TOKENS_FOR_TORCH_FP32)
+    splits_weight = batch_invariant or len(x) > MAX_TOKENS_FOR_TORCH_FP32
+    suits_kernel = weight.dtype == x.dtype or (weight.dtype == torch.float32 and splits_weight)
     if needs_grad(weight) or x.itemsize != 2 or not suits_kernel:
         with torch.autocast(x.device.type, enabled=False):
             return torch.nn.functional.linear(x.float(), weight.float())
-    from ..kernels.moe.router_logits import router_logits
-
-    with torch.accelerator.device_index(x.device.index):
-        return router_logits(x, weight, ops.kernel_device_info(x.device))
+    return ops.logits(x, weight, None, torch.float32)
 
 
 def route(

@@ -100,8 +100,8 @@ class DecodeBatch:
     `sequences` fill the first rows of `size`. `seen` marks each row's tokens, if there is a penalty.
     `slots` has each row's state slot, until the row samples a stop token.
 
-    Each token of `pieces` takes one of the next rows, for a single step. Attention stores every row's key before it
-    reads any, so such rows see each other as in a prefill.
+    Each token of `pieces` takes one of the next rows, for a single step. Attention then stores every row's key before
+    it reads any, so such rows see each other as in a prefill.
     """
 
     def __init__(
@@ -132,6 +132,11 @@ class DecodeBatch:
         self.pieces: list[PrefillPiece] = []
         self.size = 0
         self._tables: dict[Sequence, _HostTable] = {}
+
+    @property
+    def graph_key(self) -> tuple[int, bool]:
+        """Batches with the same key launch the same kernels."""
+        return self.size, bool(self.pieces)
 
     def clear(self) -> None:
         """Let go of the sequences."""
@@ -208,6 +213,7 @@ class DecodeBatch:
             max_query_len=1,
             cascade_groups=self.cascade_groups[: _max_cascade_groups(self.size)],
             prefix_lens=self.prefix_lens[: self.size],
+            independent_rows=not self.pieces,
         )
 
     def _host_table(self, sequence: Sequence) -> _HostTable:

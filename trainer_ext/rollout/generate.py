@@ -1,6 +1,6 @@
 """Complete a batch of prompts: the public `generate`, and `complete` beneath it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,7 +15,8 @@ from transformers.generation import BaseStreamer
 
 from ..errors import InputError
 from ..log import log_once
-from ..models.inspection import base_model, vocab_size_of
+from ..models.batch_invariance import refuse_batch_invariance
+from ..models.inspection import base_model, is_batch_invariant, vocab_size_of
 from ..parallel.fsdp import unsharded
 from .engine import EngineStats
 from .hf_generate import hf_generate
@@ -88,10 +89,10 @@ def generate(
         if seed is None:
             seed = 0 if params.greedy else int(torch.randint(2**62, ()))
         sequences: list[Sequence] = []
+        seeds = _seeds(int(seed), prompts, copies, is_batch_invariant(base_model(model)))
         for prompt, length in zip(prompts, lengths, strict=True):
             max_tokens = max_tokens_for(model, prompt, options | {"max_new_tokens": length})
-            for _ in range(copies):
-                sequences.append(Sequence(prompt, derive_seed(int(seed), len(sequences)), max_tokens))
+            sequences += [Sequence(prompt, next(seeds), max_tokens) for _ in range(copies)]
         with nullcontext() if streamer is None else _streaming(streamer, sequences), unsharded(model):
             stand_in = stand_ins.get(base_model(model))
             if not (stand_in and stand_in(sequences, params, kv_cache_dtype)) and sequences:
@@ -101,6 +102,18 @@ def generate(
         [each.logprobs for each in sequences],
         [str(each.finish_reason) for each in sequences],
     )
+
+
+def _seeds(seed: int, prompts: list[tuple[int, ...]], copies: int, by_prompt: bool) -> Iterator[int]:
+    """Yield each completion's seed: by its place in the call, or by its prompt and its place among that prompt's."""
+    if not by_prompt:
+        yield from (derive_seed(seed, index) for index in range(len(prompts) * copies))
+        return
+    counts: Counter[int] = Counter()
+    for prompt in prompts:
+        prompt_seed = derive_seed(seed, prompt)
+        yield from (derive_seed(prompt_seed, counts[prompt_seed] + copy) for copy in range(copies))
+        counts[prompt_seed] += copies
 
 
 @contextmanager
@@ -141,6 +154,8 @@ def complete(
     check_kv_cache_dtype(kv_cache_dtype, obstacle)
     bar = rollout_bar(progress, total=sum(sequence.max_tokens for sequence in sequences))
     if obstacle:
+        if is_batch_invariant(base_model(model)):
+            refuse_batch_invariance(f"the model generates through transformers' cache: {obstacle}")
         name = type(base_model(model)).__name__
         log_once(f"{name} generates through transformers' cache, which is slower, because {obstacle}.")
         with bar, open_rollout_model(model) as rollout_model:

@@ -23,7 +23,7 @@ from .decode_batch import DecodeBatch, block_table_tensor
 from .paged_attention import KVCacheSpec, PagedAttention
 from .prefill_plan import PrefillLimits, PrefillPiece, plan_prefill
 from .rollout_model import LayerRunner, RolloutModel
-from .sampler import IN_OUTPUT, sample
+from .sampler import IN_OUTPUT, sample, sample_batch_invariant
 from .sequence import SamplingParams, Sequence
 from .state_slots import DecodeRecurrence, PrefillRecurrence, SlotPool
 from .upload import upload
@@ -86,7 +86,7 @@ class ModelRunner:
         self.device = batch.tokens.device
         self.pool_address = torch.zeros(1, dtype=torch.int64, device=self.device)
         self.stop_token_ids = torch.tensor(params.stop_token_ids, dtype=torch.int64, device=self.device)
-        self.graphs: dict[int, Replay] = {}
+        self.graphs: dict[tuple[int, bool], Replay] = {}
         self.capturer: GraphCapturer | None = None
         # Held by whatever may capture a graph, and by a thread that must not meet a capture.
         self.capture_lock = threading.RLock()
@@ -141,8 +141,8 @@ class ModelRunner:
         num_rows = len(batch.sequences) + sum(piece.num_tokens for piece in batch.pieces)
         results = []
         for _ in range(steps):
-            if batch.size in self.graphs:
-                self.graphs[batch.size]()
+            if batch.graph_key in self.graphs:
+                self.graphs[batch.graph_key]()
             elif self.use_graphs:
                 with self.capture_lock:
                     self._decode_and_capture(bindings)
@@ -222,9 +222,13 @@ class ModelRunner:
         )
         positions = (seq_lens - 1).long()
         output = run_backbone(bindings.model.base, batch, input_ids=tokens[None], position_ids=positions[None])
-        logits = bindings.head.logits(output.last_hidden_state[0])
+        hidden = output.last_hidden_state[0]
         seen = None if state.seen is None else state.seen[rows]
-        sampled, logprobs = sample(logits, self.params, state.seeds[rows], seq_lens - state.prompt_lens[rows], seen)
+        draw = self.params, state.seeds[rows], seq_lens - state.prompt_lens[rows], seen
+        if bindings.head.batch_invariant:
+            sampled, logprobs = sample_batch_invariant(bindings.head, hidden, *draw)
+        else:
+            sampled, logprobs = sample(bindings.head.logits(hidden), *draw)
         state.logprobs[rows] = logprobs
         if seen is not None:
             seen.scatter_(1, sampled[:, None], IN_OUTPUT)
@@ -257,4 +261,4 @@ class ModelRunner:
         self.capturer = self.capturer or GraphCapturer(self.device)
         with self.capturer.capture() as graph_break:
             self._decode(bindings)
-            self.graphs[self.batch.size] = graph_break(last=True)
+            self.graphs[self.batch.graph_key] = graph_break(last=True)

@@ -13,6 +13,7 @@ from ..layers.attention import softmax_scale
 from ..layers.indexer import INDEXER_INPUTS, select_in_cache
 from ..layers.mla import AbsorbedWeight
 from ..layers.overrides import HFModule
+from ..models.inspection import is_batch_invariant
 from ..models.latent_cache import absorbed_weights
 from ..models.probe import trace_attention
 from ..platforms import attention_ops
@@ -30,6 +31,7 @@ class KVCacheSpec:
     absorbed: dict[int, AbsorbedWeight]
     route_shape: tuple[int, int]
     indexers: dict[int, IndexCacheSpec]
+    batch_invariant: bool = False
 
     @property
     def block_bytes(self) -> int:
@@ -39,7 +41,8 @@ class KVCacheSpec:
     def of(cls, model: PreTrainedModel, cache_dtype: torch.dtype | None) -> "KVCacheSpec":
         """Find the spec by running one token. `cache_dtype` is by default that of the activations."""
         trace = trace_attention(model)
-        absorbed = absorbed_weights(model)
+        # The update expands MLA's latent. Absorbing the weights instead rounds at other places.
+        absorbed = {} if is_batch_invariant(model) else absorbed_weights(model)
         layers = {}
         offset = 0
         for index, (num_kv_heads, key_dim, value_dim, dtype) in trace.shapes.items():
@@ -55,7 +58,7 @@ class KVCacheSpec:
         for index, part in trace.indexers.items():
             indexers[index] = replace(part, offset=offset)
             offset += part.nbytes
-        return cls(layers, absorbed, trace.route_shape or (0, 0), indexers)
+        return cls(layers, absorbed, trace.route_shape or (0, 0), indexers, is_batch_invariant(model))
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class PagedAttention:
         selection = None
         if INDEXER_INPUTS in options:
             selection = select_in_cache(module, options, self.pool, self.spec.indexers[module.layer_idx], self.metadata)
-        output = attention_ops.paged_attention(query.device)(
+        output = attention_ops.paged_attention(query.device, self.spec.batch_invariant)(
             query,
             key.to(query.dtype),
             value,

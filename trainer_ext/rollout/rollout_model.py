@@ -13,7 +13,7 @@ from ..kernels.operands import Lora
 from ..layers.decoder_layer import fused_add_norm_obstacle
 from ..layers.experts import expert_count, is_experts
 from ..layers.lora import LoraLinear, ParamWrapper
-from ..layers.overrides import override_of
+from ..layers.overrides import HFModule, override_of
 from ..log import log_once
 from ..models.inspection import decoder_layers
 from ..models.specs import spec_of
@@ -64,7 +64,10 @@ def rollout_mode(model: PreTrainedModel, lora_buffers: dict[int, Lora]) -> Itera
         _set_training(training, False)
         lora_weights: dict[nn.Module, Lora] = {}
         dtype = torch.float32 if model.device.type == "cpu" else model.dtype
-        for index, layer in enumerate(each for each in modules if isinstance(each, ParamWrapper | LoraLinear)):
+        # PEFT's classes are abstract, which makes `isinstance` too slow to ask of every module.
+        kinds = {kind for kind in set(map(type, modules)) if issubclass(kind, ParamWrapper | LoraLinear)}
+        layers: list[HFModule] = [each for each in modules if type(each) in kinds]
+        for index, layer in enumerate(layers):
             lora = layer.active_lora() if isinstance(layer, ParamWrapper) or layer.fusable() else None
             if lora:
                 lora_buffers[index] = _copy_into(lora_buffers.get(index), lora, dtype)

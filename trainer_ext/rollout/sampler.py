@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..layers.lm_head import LMHead
 from ..platforms import ops
 from .sequence import SamplingParams
 
 # The marks in `seen`. A token in neither place has 0.
 IN_PROMPT = 1
 IN_OUTPUT = 2
+MASS_OF_LIKELIEST = 2.0**40  # Top-p's fixed-point scale. The sum over 8 million tokens still fits in int64.
 
 
 def sample(
@@ -20,7 +22,27 @@ def sample(
     """
     full = logits if params.temperature == 1 else logits / params.temperature
     lse = ops.logsumexp(full)
-    scores = full
+    tokens = _choose(full, params, seeds, num_generated, seen)
+    return tokens, full.gather(1, tokens[:, None])[:, 0] - lse
+
+
+def sample_batch_invariant(
+    head: LMHead, hidden: Tensor, params: SamplingParams, seeds: Tensor, num_generated: Tensor, seen: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Do as `sample` does for the logits of `hidden`, and take the log-probs from the kernel that the update uses."""
+    logits = head.raw_logits(hidden)
+    transform = head.transform._replace(temperature=params.temperature)
+    scores = transform(logits)
+    if scores is logits and (params.suppress_token_ids or params.min_tokens):
+        scores = logits.clone()
+    tokens = _choose(scores, params, seeds, num_generated, seen)
+    return tokens, ops.logprob_ops(logits.device).token_stats(logits, tokens, transform).logprob
+
+
+def _choose(
+    scores: Tensor, params: SamplingParams, seeds: Tensor, num_generated: Tensor, seen: Tensor | None
+) -> Tensor:
+    """Return a token for each row of temperature-scaled `scores`. Tokens that may not be sampled become -inf there."""
     if seen is not None and params.repetition_penalty != 1:
         penalty = params.repetition_penalty
         scores = torch.where(seen > 0, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
@@ -31,10 +53,9 @@ def sample(
         scores[:, token].fill_(-torch.inf)
     for token in params.stop_token_ids if params.min_tokens else ():
         scores[:, token].masked_fill_(num_generated < params.min_tokens, -torch.inf)
-    tokens = (
-        scores.argmax(-1) if params.greedy else ops.gumbel_max_sample(_truncate(scores, params), seeds, num_generated)
-    )
-    return tokens, full.gather(1, tokens[:, None])[:, 0] - lse
+    if params.greedy:
+        return scores.argmax(-1)
+    return ops.gumbel_max_sample(_truncate(scores, params), seeds, num_generated)
 
 
 def _truncate(scores: Tensor, params: SamplingParams) -> Tensor:
@@ -46,7 +67,9 @@ def _truncate(scores: Tensor, params: SamplingParams) -> Tensor:
     elif params.top_p < 1:
         ranked = scores.sort(descending=True).values
     if params.top_p < 1:
-        last_kept = (ranked.softmax(-1).cumsum(-1) < params.top_p).sum(-1, keepdim=True)
+        # Summed as integers: torch sums floats in an order that depends on the number of rows.
+        mass = (ranked - ranked[:, :1]).exp_().mul_(MASS_OF_LIKELIEST).long().cumsum_(1)
+        last_kept = torch.searchsorted(mass, (mass[:, -1:].double() * params.top_p).ceil().long())
         thresholds.append(ranked.gather(1, last_kept.clamp(max=ranked.shape[1] - 1)))
     if params.min_p > 0:
         thresholds.append(scores.amax(-1, keepdim=True) + torch.full_like(scores[:, :1], params.min_p).log())

@@ -20,7 +20,8 @@ from ..layers.lm_head import LMHead
 from ..layers.recurrent.op import recurrent_ops
 from ..layers.recurrent.slots import SlotLayout
 from ..log import log_once
-from ..models.inspection import adapter_obstacle, base_model, experts_per_token, logit_transform
+from ..models.batch_invariance import cache_obstacle, check_batch_invariance, refuse_batch_invariance
+from ..models.inspection import adapter_obstacle, base_model, experts_per_token, is_batch_invariant, logit_transform
 from ..models.probe import probe
 from ..platforms import ops
 from ..platforms.capabilities import require_fp8_hardware
@@ -125,10 +126,12 @@ def open_engine(
     base = base_model(model)
     if kv_cache_dtype == "fp8":
         require_fp8_hardware(detect(base.device), "kv_cache_dtype=fp8", "kv_cache_dtype=auto")
+    if is_batch_invariant(base):
+        refuse_batch_invariance(cache_obstacle(kv_cache_dtype))
     keeps_cache = cache is not None
     cache = cache or KVCache(cache_finished=False)
     with open_rollout_model(model) as rollout_model:
-        head = LMHead.of(base.get_output_embeddings(), logit_transform(base))
+        head = LMHead.of(base.get_output_embeddings(), logit_transform(base), None, is_batch_invariant(base))
         fused_layers = rollout_model.fusable_layers()
         runner = _runner_for(rollout_model, params, kv_cache_dtype, head, fused_layers)
         try:
@@ -169,10 +172,13 @@ def _runner_for(
         kv_cache_dtype,
         head.transform,
         len(fused_layers),
+        is_batch_invariant(base),
         *fingerprint(model.modules, model.lora_weights),
     ]
     if group.any(guards != state.guards) or state.runner is None:
         state.runner = None
+        if is_batch_invariant(base):
+            check_batch_invariance(base)  # Its modules or adapters may have changed since it was loaded.
         use_graphs = ops.has_graphs(base.device)
         if use_graphs and not group.capturable:
             log_once("Decoding without CUDA graphs, which is slower: a graph can hold only NCCL's collectives.")

@@ -13,7 +13,14 @@ from ..kernels.logprobs_ref import LogitTransform
 from ..layers.forward_batch import ForwardBatch, set_forward_batch
 from ..layers.lm_head import LMHead, TokenScores, score_logits
 from ..log import log_once
-from ..models.inspection import adapter_obstacle, experts_per_token, logit_transform, recurrent_layer_types
+from ..models.batch_invariance import refuse_batch_invariance
+from ..models.inspection import (
+    adapter_obstacle,
+    experts_per_token,
+    is_batch_invariant,
+    logit_transform,
+    recurrent_layer_types,
+)
 from ..models.probe import probe, run_backbone
 from .packing import TokenLayout, packed_layout, padded_layout, sequence_starts, trailing_padding, unmoved_layout
 from .routing import RoutingMetrics, router_aux_loss, routes_by_token, routing_metrics, without_stale_routes
@@ -137,7 +144,8 @@ def packed_hidden_states(
 
 def lm_head_of(model: PreTrainedModel, options: ScoringOptions) -> LMHead:
     """Return the head that gives the model's logits from its hidden states, unless `probe` finds an obstacle."""
-    return LMHead.of(model.get_output_embeddings(), logit_transform(model, options.temperature), options.head_dtype)
+    transform = logit_transform(model, options.temperature)
+    return LMHead.of(model.get_output_embeddings(), transform, options.head_dtype, is_batch_invariant(model))
 
 
 def score_tokens(model: PreTrainedModel, inputs: dict[str, Any], labels: Tensor, options: ScoringOptions) -> Scores:
@@ -189,7 +197,7 @@ def _lay_out(
     """`needed` is on the host. Uploads wait for the device, so they are all made here, before the forward."""
     mask = _real_tokens(inputs, needed.shape)
     layout = _choose_layout(model, inputs, mask, needed, options.pack)
-    attention, recurrence = layout.backends(device)
+    attention, recurrence = layout.backends(device, is_batch_invariant(model))
     if attention:
         inputs = _packed_inputs(inputs, mask, layout)
     # A prompt-learning adapter adds tokens of its own, so the rollout's positions no longer match.
@@ -219,6 +227,7 @@ def _choose_layout(
     model: PreTrainedModel, inputs: dict[str, Any], mask: Tensor, scored: Tensor, pack: bool
 ) -> TokenLayout:
     if not (pack and can_pack(model)):
+        _refuse_padded_rows(model, "packing is off")
         return recurrent_row_layout(model, inputs) or padded_layout(mask)
     attention_mask = inputs.get("attention_mask")
     position_ids = inputs.get("position_ids")
@@ -234,8 +243,7 @@ def _choose_layout(
     elif (scored & ~mask).any():
         reason = "a label follows padding"
     if reason:
-        log_once(f"Batches stay padded, which is slower, because {reason}.")
-        return padded_layout(mask)
+        return _stay_padded(model, mask, reason)
     input_ids = inputs["input_ids"].cpu()
     if position_ids is None:
         starts = mask & (mask.cumsum(1) == 1)
@@ -243,10 +251,20 @@ def _choose_layout(
         position_ids = position_ids.cpu()
         starts = sequence_starts(position_ids)
         if position_ids[starts].any():
-            log_once("Batches stay padded, which is slower, because their positions do not start at 0.")
-            return padded_layout(mask)
+            return _stay_padded(model, mask, "their positions do not start at 0")
         mask = mask & ~trailing_padding(input_ids, scored, starts)
     return packed_layout(input_ids, mask, scored, starts) if mask.any() else padded_layout(mask)
+
+
+def _stay_padded(model: PreTrainedModel, mask: Tensor, reason: str) -> TokenLayout:
+    _refuse_padded_rows(model, reason)
+    log_once(f"Batches stay padded, which is slower, because {reason}.")
+    return padded_layout(mask)
+
+
+def _refuse_padded_rows(model: PreTrainedModel, reason: str) -> None:
+    if is_batch_invariant(model):
+        refuse_batch_invariance(f"batches would stay padded, on transformers' attention: {reason}")
 
 
 def _packed_inputs(inputs: dict[str, Any], mask: Tensor, layout: TokenLayout) -> dict[str, Tensor]:

@@ -13,7 +13,8 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from ..layers.forward_batch import ForwardBatch, set_forward_batch
 from ..log import log_once
-from ..models.inspection import base_model
+from ..models.batch_invariance import refuse_batch_invariance
+from ..models.inspection import base_model, is_batch_invariant
 from .forward import IGNORE_INDEX, ScoringOptions, next_token_labels, recurrent_row_layout, score_tokens
 
 
@@ -45,6 +46,10 @@ def add_fused_lm_head(model: nn.Module, default_options: Callable[[], ScoringOpt
                 return trl_forward(*args, **kwargs)
         kwargs = {name: value for name, value in kwargs.items() if value is not None}
         if len(args) > 1 or kwargs.keys() & {"support_ids", "score_ids"}:
+            if is_batch_invariant(self):
+                refuse_batch_invariance(
+                    "a call with `support_ids`, `score_ids` or positional arguments takes TRL's head"
+                )
             log_once("A fused call with `support_ids`, `score_ids` or positional arguments takes TRL's slower forward.")
             return trl_forward(*args, **kwargs)
         if args:

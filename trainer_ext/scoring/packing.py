@@ -31,12 +31,14 @@ class TokenLayout:
     segment_lengths: list[int] | None = None
     prefixes: list[int | None] | None = None
 
-    def backends(self, device: torch.device) -> tuple[VarlenAttention, VarlenRecurrence] | tuple[None, None]:
+    def backends(
+        self, device: torch.device, batch_invariant: bool = False
+    ) -> tuple[VarlenAttention, VarlenRecurrence] | tuple[None, None]:
         """Return the attention and the recurrence over the segments. A batch that keeps its shape needs neither."""
         if self.segment_lengths is None or self.prefixes is None:
             return None, None
         return (
-            VarlenAttention(VarlenMetadata.build(self.segment_lengths, self.prefixes, device)),
+            VarlenAttention(VarlenMetadata.build(self.segment_lengths, self.prefixes, device), batch_invariant),
             VarlenRecurrence(Segments.build(self.segment_lengths, self.prefixes, device)),
         )
 

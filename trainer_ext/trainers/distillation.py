@@ -24,6 +24,8 @@ class DistillationTrainer(EpisodeTrainer, trl.DistillationTrainer):
     The loss is TRL's own, which goes through the vocabulary in tiles and never holds a batch's logits.
     """
 
+    batch_invariance_obstacle = "distillation's loss computes its own logits"
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = bind_arguments(trl.DistillationTrainer.__init__, args, kwargs)
         given["args"] = given["args"] or DistillationConfig(default_output_dir(given["model"], "Distillation"))

@@ -10,7 +10,8 @@ from ..data.chat_template import ChatTemplate
 from ..errors import InputError
 from ..layers.experts import expert_group_of, has_experts
 from ..log import log_once
-from ..models.inspection import base_model, context_length, vocab_size_of
+from ..models.batch_invariance import refuse_batch_invariance, wants_batch_invariance
+from ..models.inspection import base_model, context_length, is_batch_invariant, vocab_size_of
 from ..rollout.backend import EngineBackend, RolloutBackend
 from ..rollout.options import explicit_options, max_tokens_for, rollout_options, sampling_params, validate_prompts
 from ..rollout.sequence import SamplingParams
@@ -52,6 +53,8 @@ class OnlineTrainer(RolloutResume):
         config = given["args"]
         use_vllm = config.use_vllm
         if use_vllm:
+            if wants_batch_invariance(getattr(config, "batch_invariant", None), given["model"]):
+                refuse_batch_invariance("`use_vllm` samples with vLLM's kernels")
             check_for_vllm(given, params)
         server = connect(config) if use_vllm and config.vllm_mode == "server" else None
         generation_kwargs = config.generation_kwargs
@@ -180,6 +183,8 @@ class OnlineTrainer(RolloutResume):
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
         """Return each completion's ids, or with images whatever TRL's own method returns."""
         if images and any(images):
+            if is_batch_invariant(base_model(self.model)):
+                refuse_batch_invariance("prompts with images generate through transformers' cache")
             if expert_group_of(self.model).size > 1 or self.args.use_vllm:
                 raise InputError("Prompts with images do not work with expert_parallel_size or use_vllm.")
             if self._length_column or any(map(self.generation_options.get, ("stop_strings", "presence_penalty"))):

@@ -17,6 +17,7 @@ class RewardTrainer(PreferenceTrainer, trl.RewardTrainer):
 
     task = TaskType.SEQ_CLS
     columns = REWARD_COLUMNS
+    batch_invariance_obstacle = "a reward model's head is trained"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = bind_arguments(trl.RewardTrainer.__init__, args, kwargs)

@@ -21,12 +21,14 @@ from ..loading.precision import upcast_model, upcast_trained_weights
 from ..loading.processor import load_processing_class
 from ..loading.request import LoadRequest, resolve_request
 from ..log import log_once
+from ..models.batch_invariance import refuse_batch_invariance, set_batch_invariant, wants_batch_invariance
 from ..models.inspection import base_model, context_length
 from ..models.patch import patch_model
 from ..parallel.expert_parallel import ExpertParallel
 from ..parallel.fsdp import FSDP2
 from ..parallel.strategy import ParallelStrategy
 from .added_tokens import add_template_tokens
+from .batch_invariance import settings_obstacle, training_obstacle
 from .frozen_models import load_named_models, reference_request
 from .offload import OffloadHooks
 
@@ -40,6 +42,7 @@ class _NotAlreadyInstantiated(logging.Filter):
 
 class ModelSetup(OffloadHooks):
     task: TaskType | None = None  # That of the classifier which the trainer trains, if it trains no language model.
+    batch_invariance_obstacle: str | None = None  # Why a trainer cannot have that mode, whatever its model.
 
     def _load_and_init(self, init: Callable[..., None], given: dict[str, Any], **tokenizer_options: Any) -> None:
         """Load the model our way, let TRL add a new adapter, and put the result on our ops.
@@ -57,6 +60,11 @@ class ModelSetup(OffloadHooks):
         has_adapter = checked["peft_config"] is not None or isinstance(given["model"], PeftModel)
         if has_adapter and getattr(args, "sync_ref_model", False):
             raise InputError("`sync_ref_model` needs a separate reference model, so it does not work with an adapter.")
+        batch_invariant = wants_batch_invariance(getattr(args, "batch_invariant", None), given["model"])
+        if batch_invariant:
+            refuse_batch_invariance(
+                self.batch_invariance_obstacle or settings_obstacle(args, self.parallel, has_adapter)
+            )
         reference = reference_request(given)
         set_seed(args.seed)
         model, config, dropout = load_with_saved_adapter(
@@ -92,6 +100,10 @@ class ModelSetup(OffloadHooks):
             _copy_reference_adapter(self.model)
         else:
             _prepare_full_fine_tune(self.model, ref_model, request)
+        if batch_invariant:
+            refuse_batch_invariance(training_obstacle(self.model))
+        for each in filter(None, (self.model, ref_model)):
+            set_batch_invariant(base_model(each), batch_invariant)
         self.parallel.prepare(self, by_name)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:

@@ -44,5 +44,5 @@ class Layer:
             rank=rank,
             bias=self.bias and role not in (UP_GRAD, DENSE_GRAD),
             activation=self.activation if is_up else None,
-            hopper_layout=format in ("plain", "fp8") and not (self.column_major or self.other_fp8_scales),
+            hopper_layout=not (self.column_major or self.other_fp8_scales),
         )

@@ -17,11 +17,12 @@ LOG2_E = gl.constexpr(1.4426950408889634)
 
 
 class Outputs(NamedTuple):
-    """The results in global memory. The kernel's signature has their shapes."""
+    """The epilogue's tensors in global memory. The kernel's signature has their shapes."""
 
     out_ptr: gl.tensor
     preact_ptr: gl.tensor
     save_preact: gl.tensor
+    bias_ptr: gl.tensor
 
 
 @gluon.jit
@@ -51,15 +52,31 @@ def _activate(gate, up, FLAGS: gl.constexpr):
 
 
 @gluon.jit
+def _store_interleaved(preact, out_ptr, first_row, num_rows, n_block, N, FLAGS: gl.constexpr):
+    """Activate and store `preact` [rows, CONSUMER_N], whose columns are pairs of gate and up."""
+    ROWS: gl.constexpr = preact.shape[0]
+    HALF: gl.constexpr = preact.shape[1] // 2
+    layout: gl.constexpr = coalesced_layout(HALF, 32)  # A thread's eight columns give four.
+    gate, up = gl.split(preact.reshape(ROWS, HALF, 2))
+    result = gl.convert_layout(_activate(gate, up, FLAGS), layout, assert_trivial=True)
+    lanes = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    columns = n_block * HALF + gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
+    out_n = gl.multiple_of(N // 2, 16)
+    gl.store(
+        out_ptr + (first_row + lanes).to(gl.int64) * out_n + columns, result, (lanes < num_rows) & (columns < out_n)
+    )
+
+
+@gluon.jit
 def store_swapped(result, outputs, first_row, num_rows, n_block, N, EVEN_FIRST: gl.constexpr, FLAGS: gl.constexpr):
     """Store a swap-AB main loop's `result`, as bf16 [rows, CONSUMER_N]. `n_block` counts in consumers' columns.
 
-    If GATED, its columns are gate and then up. If EVEN_FIRST, they are the even ones and then the odd ones.
+    If CONCATENATED, its columns are gate and then up. If EVEN_FIRST, they are the even ones and then the odd ones.
     """
     ROWS: gl.constexpr = result.shape[0]
     COLUMNS: gl.constexpr = result.shape[1]
     HALF: gl.constexpr = COLUMNS // 2
-    OUT_COLUMNS: gl.constexpr = HALF if FLAGS.GATED else COLUMNS
+    OUT_COLUMNS: gl.constexpr = HALF if FLAGS.CONCATENATED else COLUMNS
     if ROWS > MAX_STAGED_ROWS:
         upper, lower = gl.split(result.reshape(2, ROWS // 2, COLUMNS).permute(1, 2, 0))
         store_swapped(upper, outputs, first_row, num_rows, n_block, N, EVEN_FIRST, FLAGS)
@@ -71,10 +88,10 @@ def store_swapped(result, outputs, first_row, num_rows, n_block, N, EVEN_FIRST: 
         columns = n_block * OUT_COLUMNS + gl.arange(0, OUT_COLUMNS, gl.SliceLayout(0, layout))[None, :]
         rows = (first_row + lanes).to(gl.int64)
         mask = lanes < num_rows
-        out_n = gl.multiple_of(N // 2, 16) if FLAGS.GATED else N
+        out_n = gl.multiple_of(N // 2, 16) if FLAGS.CONCATENATED else N
         if FLAGS.RAGGED:
             mask = mask & (columns < out_n)
-        if FLAGS.GATED:
+        if FLAGS.CONCATENATED:
             gate = staged.slice(0, HALF, 1).load(layout)
             up = staged.slice(HALF, HALF, 1).load(layout)
             if outputs.save_preact != 0:
@@ -85,7 +102,10 @@ def store_swapped(result, outputs, first_row, num_rows, n_block, N, EVEN_FIRST: 
             preact = staged.load(layout)
             if outputs.save_preact != 0:
                 gl.store(outputs.preact_ptr + rows * N + columns, preact, mask)
-            gl.store(outputs.out_ptr + rows * N + columns, _activate(preact, preact, FLAGS), mask)
+            if FLAGS.ACTIVATION.layout == "interleaved":
+                _store_interleaved(preact, outputs.out_ptr, first_row, num_rows, n_block, N, FLAGS)
+            else:
+                gl.store(outputs.out_ptr + rows * N + columns, _activate(preact, preact, FLAGS), mask)
         elif EVEN_FIRST:
             # Each thread loads four even and four odd columns, and so can interleave them in its own registers.
             half_layout: gl.constexpr = coalesced_layout(HALF, 32)
@@ -110,9 +130,9 @@ def _store_block(block, first_column_ptr, first_row, num_rows, stride_row):
 
 @gluon.jit
 def store_unswapped(left, right, outputs, first_row, num_rows, n_block, N, FLAGS: gl.constexpr):
-    """Store 64 rows of the unswapped main loop's result, given as two bf16 [64, 64]. If GATED, they are gate and up."""
+    """Store 64 rows of the unswapped main loop's result, given as two bf16 [64, 64], which may be gate and up."""
     gl.static_assert(not FLAGS.RAGGED, "The unswapped main loop has no masks")
-    if FLAGS.GATED:
+    if FLAGS.CONCATENATED:
         out_n = gl.multiple_of(N // 2, 16)
         if outputs.save_preact != 0:
             _store_block(left, outputs.preact_ptr + 64 * n_block, first_row, num_rows, N)

@@ -17,20 +17,30 @@ warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 class Flags(NamedTuple):
     """The kernel's compile-time variant."""
 
-    WEIGHT_FORMAT: gl.constexpr  # "plain" (bf16) or "fp8"
+    WEIGHT_FORMAT: gl.constexpr  # "plain" (bf16), "fp8", "nvfp4" or "mxfp4"
+    FP4: gl.constexpr  # It is one of the last two.
     W8A8: gl.constexpr  # x is FP8 too.
-    ACTIVATION: gl.constexpr  # What the epilogue applies: an `Activation`, concatenated or ungated.
-    GATED: gl.constexpr  # It is concatenated.
+    ACTIVATION: gl.constexpr  # What the epilogue applies: an `Activation`.
+    CONCATENATED: gl.constexpr  # Its gate and up are, so a tile takes matching columns of both.
     PLAIN_SWIGLU: gl.constexpr  # It is SwiGLU, with no clamp or other change.
     RAGGED: gl.constexpr  # N, K or a part of the weight ends within a tile or a scale block.
     TRANSPOSED: gl.constexpr  # The weight is [K, N], for an input gradient.
-    HAS_LORA: gl.constexpr
     BLOCK_M: gl.constexpr
     MIN_BLOCK_M: gl.constexpr  # The fewest rows that a consumer has a main loop for.
     CONSUMER_N: gl.constexpr  # One consumer's columns: half of a tile's.
     BLOCK_K: gl.constexpr
+    DEQUANTIZE_K: gl.constexpr  # How much of a stage's K is dequantized at a time.
     NUM_STAGES: gl.constexpr
-    LORA_SLOTS: gl.constexpr
+    LORA_SLOTS: gl.constexpr  # See `Pipeline`. With LoRA, one of these two is 0, and without it both are.
+    LORA_STEPS: gl.constexpr
+
+
+class Sizes(NamedTuple):
+    """The GEMM's sizes, whichever way the weight is stored."""
+
+    N: gl.tensor
+    K: gl.tensor
+    part_rows: gl.tensor  # Stored rows in each part of the weight. None unless RAGGED or NVFP4.
 
 
 class Pipeline(NamedTuple):
@@ -38,7 +48,9 @@ class Pipeline(NamedTuple):
 
     The producer waits on a stage's `empty` barrier, fills it, and signals `full`. Both consumers wait on `full`, use
     the stage, and signal `empty`. In the buffers that have a share for each consumer, stage s of consumer c is at
-    NUM_CONSUMERS * s + c. The LoRA operands are needed once a tile, so they have a shorter ring, of slots.
+    NUM_CONSUMERS * s + c. The LoRA operands are needed once a tile, so they have a shorter ring, of
+    LORA_SLOTS. A rank too large for that takes LORA_STEPS more stages after the tile's K steps, and the LoRA buffers
+    are then views of `weight` and `x`.
     """
 
     weight: gl.shared_memory_descriptor  # For each consumer, [CONSUMER_N, BLOCK_K] or its transpose.
@@ -46,7 +58,8 @@ class Pipeline(NamedTuple):
     tile_info: gl.shared_memory_descriptor  # Four int32: the Tile, in the stage of its first K step.
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
-    weight_scale: gl.shared_memory_descriptor  # FP8 only. For each consumer, the scale of each column.
+    weight_scale: gl.shared_memory_descriptor  # For each consumer. FP8: the scale of each column. FP4: see `fp4.py`.
+    global_scale: gl.shared_memory_descriptor  # NVFP4 only. Those of both parts, in the stage of a tile's first K step.
     x_scale: gl.shared_memory_descriptor  # W8A8 only. [BLOCK_M]
     lora_b: gl.shared_memory_descriptor  # LoRA only. For each consumer, [BLOCK_R, CONSUMER_N].
     lora_shrunk: gl.shared_memory_descriptor  # LoRA only. [BLOCK_M, BLOCK_R]
@@ -65,6 +78,7 @@ class Tile(NamedTuple):
     first_row: gl.tensor
     num_rows: gl.tensor
     n_tile: gl.tensor
+    expert: gl.tensor
 
 
 @gluon.constexpr_function
@@ -99,6 +113,35 @@ def gdc_launch_dependents():
 
 
 @gluon.jit
+def consumer_columns(n_tile, consumer, lanes, N, FLAGS: gl.constexpr):
+    """Map a consumer's own columns to those of N. If CONCATENATED, it has gate columns and then the same of up.
+
+    Lanes past the end get the first eight columns, so that loads need no mask. Their results are never stored.
+    """
+    if FLAGS.CONCATENATED:
+        HALF: gl.constexpr = FLAGS.CONSUMER_N // 2
+        columns = (NUM_CONSUMERS * n_tile + consumer) * HALF + lanes % HALF
+        if FLAGS.RAGGED:
+            columns = gl.where(columns < N // 2, columns, lanes % 8)
+        columns += lanes // HALF * (N // 2)
+    else:
+        columns = (NUM_CONSUMERS * n_tile + consumer) * FLAGS.CONSUMER_N + lanes
+        if FLAGS.RAGGED:
+            columns = gl.where(columns < N, columns, lanes % 8)
+    return columns
+
+
+@gluon.jit
+def lora_buffers(pipeline, slot, CONSUMER: gl.constexpr, FLAGS: gl.constexpr):
+    """Return a consumer's B and the shrunk rows in a LoRA slot or, with LORA_STEPS, at the start of a stage."""
+    NUM_SLOTS: gl.constexpr = FLAGS.NUM_STAGES if FLAGS.LORA_STEPS > 0 else FLAGS.LORA_SLOTS
+    B_STRIDE: gl.constexpr = pipeline.lora_b.shape[0] // (NUM_CONSUMERS * NUM_SLOTS)
+    SHRUNK_STRIDE: gl.constexpr = pipeline.lora_shrunk.shape[0] // NUM_SLOTS
+    b = pipeline.lora_b.index((NUM_CONSUMERS * slot + CONSUMER) * B_STRIDE)
+    return b, pipeline.lora_shrunk.index(slot * SHRUNK_STRIDE)
+
+
+@gluon.jit
 def advance(state, FLAGS: gl.constexpr):
     """Return the state for the next stage."""
     wraps = state.stage == FLAGS.NUM_STAGES - 1
@@ -107,13 +150,13 @@ def advance(state, FLAGS: gl.constexpr):
 
 @gluon.jit
 def release_stage(pipeline, state, k_start, K, FLAGS: gl.constexpr):
-    """Give the current stage back to the producer, unless it is a tile's last and there is LoRA.
+    """Give the current stage back to the producer, unless it is a tile's last and there are LoRA slots.
 
     The LoRA slots have no barriers. They are filled with the last stage, which is held until the expand has read them.
     """
     # One thread arrives for the warpgroup, so all its warps must be done with the stage.
     warpgroup_barrier()
-    if FLAGS.HAS_LORA:
+    if FLAGS.LORA_SLOTS > 0:
         mbarrier.arrive(pipeline.empty.index(state.stage), pred=k_start + FLAGS.BLOCK_K < K)
     else:
         mbarrier.arrive(pipeline.empty.index(state.stage), pred=k_start < K)

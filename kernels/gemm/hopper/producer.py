@@ -8,9 +8,21 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
-from .pipeline import NUM_CONSUMERS, SCALE_BLOCK, PipelineState, Tile, advance, coalesced_layout, gdc_wait
+from .fp4 import WORD_COLUMNS
+from .pipeline import (
+    NUM_CONSUMERS,
+    SCALE_BLOCK,
+    PipelineState,
+    Tile,
+    advance,
+    coalesced_layout,
+    consumer_columns,
+    gdc_wait,
+    lora_buffers,
+    warpgroup_barrier,
+)
 
 # Tiles that run together cover this many M tiles, so that both operands are found in L2.
 GROUP_M = gl.constexpr(8)
@@ -28,9 +40,9 @@ class Inputs(NamedTuple):
     x_ptr: gl.tensor
     x_scale_ptr: gl.tensor
     weight_scale_ptr: gl.tensor
+    global_scale_ptr: gl.tensor
     lora_b_ptr: gl.tensor
     lora_shrunk_ptr: gl.tensor
-    part_rows: gl.tensor
 
 
 class Routing(NamedTuple):
@@ -47,25 +59,6 @@ class Routing(NamedTuple):
 @gluon.jit
 def _add(left, right):
     return left + right
-
-
-@gluon.jit
-def _consumer_columns(n_tile, consumer, lanes, N, FLAGS: gl.constexpr):
-    """Map a consumer's own columns to those of N. If GATED, it has gate columns and then the matching ones of up.
-
-    Lanes past the end get the first eight columns, so that loads need no mask. Their results are never stored.
-    """
-    if FLAGS.GATED:
-        HALF: gl.constexpr = FLAGS.CONSUMER_N // 2
-        columns = (NUM_CONSUMERS * n_tile + consumer) * HALF + lanes % HALF
-        if FLAGS.RAGGED:
-            columns = gl.where(columns < N // 2, columns, lanes % 8)
-        columns += lanes // HALF * (N // 2)
-    else:
-        columns = (NUM_CONSUMERS * n_tile + consumer) * FLAGS.CONSUMER_N + lanes
-        if FLAGS.RAGGED:
-            columns = gl.where(columns < N, columns, lanes % 8)
-    return columns
 
 
 @gluon.jit
@@ -103,7 +96,8 @@ def _load_weight(pipeline, weight_desc, stage, expert, n_tile, k_start, FLAGS: g
         if FLAGS.TRANSPOSED:
             coordinates = [expert, k_start, n_block * weight_desc.block_shape[2]]
         else:
-            coordinates = [expert * weight_desc.block_shape[0], n_block * weight_desc.block_shape[1], k_start]
+            k_element = k_start // (FLAGS.BLOCK_K // weight_desc.block_shape[2])  # An int32 holds eight 4-bit values.
+            coordinates = [expert * weight_desc.block_shape[0], n_block * weight_desc.block_shape[1], k_element]
         _tma_load(weight_desc, coordinates, pipeline.full.index(stage), buffer.reshape(weight_desc.block_shape))
 
 
@@ -116,16 +110,18 @@ def _ragged_scale_offsets(expert, row, column, num_rows, num_columns, part_rows)
 
 
 @gluon.jit
-def _load_weight_scales(pipeline, inputs, stage, expert, n_tile, k_start, N, K, FLAGS: gl.constexpr):
+def _load_fp8_scales(pipeline, inputs, stage, expert, n_tile, k_start, sizes, FLAGS: gl.constexpr):
     """Start copying the block scale of each of the consumers' columns."""
+    N = sizes.N
+    K = sizes.K
     for consumer in gl.static_range(NUM_CONSUMERS):
         lanes = gl.arange(0, pipeline.weight_scale.shape[1], VECTOR_LAYOUT)
-        columns = _consumer_columns(n_tile, consumer, lanes, N, FLAGS)
+        columns = consumer_columns(n_tile, consumer, lanes, N, FLAGS)
         if FLAGS.RAGGED:
             if FLAGS.TRANSPOSED:
-                offsets = _ragged_scale_offsets(expert, k_start, columns, K, N, inputs.part_rows)
+                offsets = _ragged_scale_offsets(expert, k_start, columns, K, N, sizes.part_rows)
             else:
-                offsets = _ragged_scale_offsets(expert, columns, k_start, N, K, inputs.part_rows)
+                offsets = _ragged_scale_offsets(expert, columns, k_start, N, K, sizes.part_rows)
         else:
             n_blocks = columns // SCALE_BLOCK
             if FLAGS.TRANSPOSED:
@@ -137,41 +133,110 @@ def _load_weight_scales(pipeline, inputs, stage, expert, n_tile, k_start, N, K, 
 
 
 @gluon.jit
-def _load_lora(pipeline, inputs, slot, expert, tile, N, RANK: gl.constexpr, FLAGS: gl.constexpr):
-    """Start copying a tile's operands for the LoRA expand, padded with zeros to BLOCK_R."""
-    BLOCK_R: gl.constexpr = pipeline.lora_b.shape[1]
-    b_layout: gl.constexpr = coalesced_layout(FLAGS.CONSUMER_N, 16)
-    ranks = gl.arange(0, BLOCK_R, gl.SliceLayout(1, b_layout))[:, None]
+def _load_fp4_scales(pipeline, inputs, stage, tile, k_start, sizes, FLAGS: gl.constexpr):
+    """Start copying the words of scales for each consumer's weight tile. Past the end of the weight they are zeros."""
+    ROWS: gl.constexpr = pipeline.weight_scale.shape[1]
+    WORDS: gl.constexpr = pipeline.weight_scale.shape[2]
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [32 // WORDS, WORDS], [4, 1], [1, 0])
+    lanes = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    num_rows = sizes.K if FLAGS.TRANSPOSED else sizes.N
+    num_words = (sizes.N if FLAGS.TRANSPOSED else sizes.K) // WORD_COLUMNS
     for consumer in gl.static_range(NUM_CONSUMERS):
-        lanes = gl.arange(0, FLAGS.CONSUMER_N, gl.SliceLayout(0, b_layout))
-        columns = _consumer_columns(tile.n_tile, consumer, lanes, N, FLAGS)
-        columns = gl.max_contiguous(gl.multiple_of(columns, 8), 8)[None, :]  # For copies of 16 bytes.
-        b_ptrs = inputs.lora_b_ptr + expert.to(gl.int64) * RANK * N + ranks * N + columns
-        _cp_async(pipeline.lora_b.index(NUM_CONSUMERS * slot + consumer), b_ptrs, ranks < RANK)
-    shrunk_layout: gl.constexpr = coalesced_layout(BLOCK_R, 16)
-    rows, row_mask = _input_rows(None, 1, tile, FLAGS.BLOCK_M, gl.SliceLayout(1, shrunk_layout))
-    ranks = gl.arange(0, BLOCK_R, gl.SliceLayout(0, shrunk_layout))[None, :]
-    buffer = pipeline.lora_shrunk.index(slot)
-    _cp_async(buffer, inputs.lora_shrunk_ptr + rows[:, None] * RANK + ranks, row_mask[:, None] & (ranks < RANK))
+        words = gl.arange(0, WORDS, gl.SliceLayout(0, layout))[None, :]
+        if FLAGS.TRANSPOSED:
+            rows = k_start + lanes
+            words += (NUM_CONSUMERS * tile.n_tile + consumer) * WORDS
+        else:
+            rows = consumer_columns(tile.n_tile, consumer, lanes, sizes.N, FLAGS)
+            words += k_start // WORD_COLUMNS
+        offsets = (tile.expert * num_rows + rows) * num_words + words
+        if FLAGS.WEIGHT_FORMAT == "mxfp4":
+            offsets >>= 1
+        buffer = pipeline.weight_scale.index(NUM_CONSUMERS * stage + consumer)
+        ptrs = inputs.weight_scale_ptr.to(gl.pointer_type(gl.int32)) + offsets
+        if FLAGS.RAGGED:
+            _cp_async(buffer, ptrs, (rows < num_rows) & (words < num_words))
+        else:
+            _cp_async(buffer, ptrs)
 
 
 @gluon.jit
-def _locate_tile(index, expert_first_row, expert_rows, num_n_tiles, BLOCK_M: gl.constexpr):
+def _start_tile(pipeline, inputs, stage, tile, sizes, FLAGS: gl.constexpr):
+    """Tell the consumers about a tile, in the stage of its first K step."""
+    field = gl.arange(0, 4, VECTOR_LAYOUT)
+    rows = gl.where(field == 0, tile.num_rows, tile.first_row)
+    pipeline.tile_info.index(stage).store(gl.where(field < 2, rows, gl.where(field == 2, tile.n_tile, tile.expert)))
+    if FLAGS.WEIGHT_FORMAT == "nvfp4":
+        parts = gl.where(sizes.part_rows < (sizes.K if FLAGS.TRANSPOSED else sizes.N), 2, 1)
+        part = gl.minimum(gl.arange(0, 2, VECTOR_LAYOUT), parts - 1)
+        _cp_async(pipeline.global_scale.index(stage), inputs.global_scale_ptr + tile.expert * parts + part)
+
+
+@gluon.jit
+def _load_lora(pipeline, inputs, slot, tile, first_rank, N, RANK: gl.constexpr, FLAGS: gl.constexpr):
+    """Start copying a tile's operands for BLOCK_R ranks of the LoRA expand, padded with zeros."""
+    BLOCK_R: gl.constexpr = pipeline.lora_b.shape[1]
+    b_layout: gl.constexpr = coalesced_layout(FLAGS.CONSUMER_N, 16)
+    ranks = first_rank + gl.arange(0, BLOCK_R, gl.SliceLayout(1, b_layout))[:, None]
+    for consumer in gl.static_range(NUM_CONSUMERS):
+        lanes = gl.arange(0, FLAGS.CONSUMER_N, gl.SliceLayout(0, b_layout))
+        columns = consumer_columns(tile.n_tile, consumer, lanes, N, FLAGS)
+        columns = gl.max_contiguous(gl.multiple_of(columns, 8), 8)[None, :]  # For copies of 16 bytes.
+        b_ptrs = inputs.lora_b_ptr + tile.expert.to(gl.int64) * RANK * N + ranks * N + columns
+        b, shrunk = lora_buffers(pipeline, slot, consumer, FLAGS)
+        _cp_async(b, b_ptrs, ranks < RANK)
+    shrunk_layout: gl.constexpr = coalesced_layout(BLOCK_R, 16)
+    rows, row_mask = _input_rows(None, 1, tile, FLAGS.BLOCK_M, gl.SliceLayout(1, shrunk_layout))
+    ranks = first_rank + gl.arange(0, BLOCK_R, gl.SliceLayout(0, shrunk_layout))[None, :]
+    shrunk_ptrs = inputs.lora_shrunk_ptr + rows[:, None] * RANK + ranks
+    mask = row_mask[:, None] & (ranks < RANK)
+    if RANK % 2 == 0:
+        _cp_async(shrunk, shrunk_ptrs, mask)
+    else:
+        # `cp.async` needs rows that are aligned to 4 bytes. The stage's barrier does not track a plain store, so all
+        # of it must be visible to WGMMA before any thread arrives.
+        shrunk.store(gl.load(shrunk_ptrs, mask, other=0.0))
+        fence_async_shared()
+        warpgroup_barrier()
+
+
+@gluon.jit
+def _load_lora_steps(pipeline, inputs, state, tile, N, RANK: gl.constexpr, FLAGS: gl.constexpr):
+    """Fill a stage with each block of ranks. Returns the pipeline's next state."""
+    gdc_wait()  # For the LoRA shrink. The consumers store only after these stages, and so after this.
+    for step in range(FLAGS.LORA_STEPS):
+        mbarrier.wait(pipeline.empty.index(state.stage), state.phase)
+        _load_lora(pipeline, inputs, state.stage, tile, step * pipeline.lora_b.shape[1], N, RANK, FLAGS)
+        _finish_stage_without_weight(pipeline, state.stage)
+        state = advance(state, FLAGS)
+    return state
+
+
+@gluon.jit
+def _finish_stage_without_weight(pipeline, stage):
+    mbarrier.arrive(pipeline.full.index(stage))  # In place of the arrival that announces the weight's bytes.
+    async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
+
+
+@gluon.jit
+def _locate_tile(index, expert, expert_first_row, expert_rows, num_n_tiles, BLOCK_M: gl.constexpr):
     """Return an expert's tile number `index`."""
     first_m_tile = index // (GROUP_M * num_n_tiles) * GROUP_M
     group_size_m = gl.minimum(gl.cdiv(expert_rows, BLOCK_M) - first_m_tile, GROUP_M)
     index_in_group = index % (GROUP_M * num_n_tiles)
     earlier_rows = (first_m_tile + index_in_group % group_size_m) * BLOCK_M
     n_tile = index_in_group // group_size_m
-    return Tile(expert_first_row + earlier_rows, gl.minimum(expert_rows - earlier_rows, BLOCK_M), n_tile)
+    return Tile(expert_first_row + earlier_rows, gl.minimum(expert_rows - earlier_rows, BLOCK_M), n_tile, expert)
 
 
 @gluon.jit
-def producer(pipeline, inputs, routing, N, K, RANK: gl.constexpr, BLOCK_E: gl.constexpr, FLAGS: gl.constexpr):
+def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.constexpr, FLAGS: gl.constexpr):
     """Fill the pipeline for one tile after another, and then send the consumers a tile of no rows to stop them."""
     BLOCK_M: gl.constexpr = FLAGS.BLOCK_M
     BLOCK_K: gl.constexpr = FLAGS.BLOCK_K
     GROUPED: gl.constexpr = routing.expert_offsets_ptr is not None
+    N = sizes.N
+    K = sizes.K
     x_layout: gl.constexpr = coalesced_layout(BLOCK_K, pipeline.x.dtype.primitive_bitwidth)
     num_n_tiles = _count_blocks(N, NUM_CONSUMERS * FLAGS.CONSUMER_N, FLAGS)
     num_tiles = gl.cdiv(routing.M, BLOCK_M) * num_n_tiles
@@ -195,10 +260,10 @@ def producer(pipeline, inputs, routing, N, K, RANK: gl.constexpr, BLOCK_E: gl.co
             expert_first_row = gl.sum(gl.where(experts == expert, first_rows, 0), 0)
             expert_rows = gl.sum(gl.where(experts == expert, rows_per_expert, 0), 0)
             index = tile_id - gl.sum(gl.where(experts < expert, tiles_per_expert, 0), 0)
-            tile = _locate_tile(index, expert_first_row, expert_rows, num_n_tiles, BLOCK_M)
+            tile = _locate_tile(index, expert, expert_first_row, expert_rows, num_n_tiles, BLOCK_M)
         else:
             expert = gl.to_tensor(0)
-            tile = _locate_tile(tile_id, 0, routing.M, num_n_tiles, BLOCK_M)
+            tile = _locate_tile(tile_id, expert, 0, routing.M, num_n_tiles, BLOCK_M)
         x_rows, row_mask = _input_rows(
             routing.sorted_ids_ptr, routing.top_k, tile, BLOCK_M, gl.SliceLayout(1, x_layout)
         )
@@ -212,28 +277,28 @@ def producer(pipeline, inputs, routing, N, K, RANK: gl.constexpr, BLOCK_E: gl.co
             stage = state.stage
             mbarrier.wait(pipeline.empty.index(stage), state.phase)
             if k_start == 0:
-                # [num_rows, first_row, n_tile, n_tile]
-                field = gl.arange(0, 4, VECTOR_LAYOUT)
-                pipeline.tile_info.index(stage).store(
-                    gl.where(field == 0, tile.num_rows, gl.where(field == 1, tile.first_row, tile.n_tile))
-                )
+                _start_tile(pipeline, inputs, stage, tile, sizes, FLAGS)
             _load_weight(pipeline, inputs.weight_desc, stage, expert, tile.n_tile, k_start, FLAGS)
             x_mask = row_mask[:, None]
             if FLAGS.RAGGED:
                 x_mask = x_mask & (offs_k < K - k_start)  # A masked copy writes zeros.
             _cp_async(pipeline.x.index(stage), x_ptrs + k_start, x_mask)
             if FLAGS.WEIGHT_FORMAT == "fp8":
-                _load_weight_scales(pipeline, inputs, stage, expert, tile.n_tile, k_start, N, K, FLAGS)
+                _load_fp8_scales(pipeline, inputs, stage, expert, tile.n_tile, k_start, sizes, FLAGS)
+            elif FLAGS.FP4:
+                _load_fp4_scales(pipeline, inputs, stage, tile, k_start, sizes, FLAGS)
             if FLAGS.W8A8:
                 _cp_async(pipeline.x_scale.index(stage), x_scale_ptrs + k_start // SCALE_BLOCK)
-            if FLAGS.HAS_LORA and k_start + BLOCK_K >= K:
+            if FLAGS.LORA_SLOTS > 0 and k_start + BLOCK_K >= K:
                 # The previous kernel is the LoRA shrink. The consumers store only after this stage, and so after this.
                 gdc_wait()
-                _load_lora(pipeline, inputs, lora_slot, expert, tile, N, RANK, FLAGS)
+                _load_lora(pipeline, inputs, lora_slot, tile, 0, N, RANK, FLAGS)
                 lora_slot = (lora_slot + 1) % FLAGS.LORA_SLOTS
             # Each thread arrives once its copies have landed.
             async_copy.mbarrier_arrive(pipeline.full.index(stage), increment_count=False)
             state = advance(state, FLAGS)
+        if FLAGS.LORA_STEPS > 0:
+            state = _load_lora_steps(pipeline, inputs, state, tile, N, RANK, FLAGS)
 
         if GROUPED:
             # Tiles differ in cost, so each goes to the first program that is free. There is one ticket for each
@@ -246,7 +311,6 @@ def producer(pipeline, inputs, routing, N, K, RANK: gl.constexpr, BLOCK_E: gl.co
 
     mbarrier.wait(pipeline.empty.index(state.stage), state.phase)
     pipeline.tile_info.index(state.stage).store(gl.zeros([4], gl.int32, VECTOR_LAYOUT))
-    mbarrier.arrive(pipeline.full.index(state.stage))  # In place of the arrival that announces the weight's bytes.
-    async_copy.mbarrier_arrive(pipeline.full.index(state.stage), increment_count=False)
+    _finish_stage_without_weight(pipeline, state.stage)
     async_copy.commit_group()
     async_copy.wait_group(0)

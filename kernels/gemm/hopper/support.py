@@ -12,11 +12,12 @@ from ..config import GemmConfig, GemmProblem
 SIZE_MULTIPLE = 32
 # Gate and up are each a multiple of this, the K step of an input gradient, so that no step spans the scales of both.
 PART_MULTIPLE = 64
-# The LoRA operands are copied 16 bytes at a time.
-RANK_MULTIPLE = 8
-# The LoRA expand is one block, with all of its rank in shared memory.
-MAX_RANK = 64
+# A 4-bit weight's stored rows are multiples of this long, so that its scales are copied in whole words.
+FP4_COLUMN_MULTIPLE = 64
+# Up to this rank, the LoRA expand is one block with shared memory of its own. Larger ranks pass through the stages.
+MAX_SLOT_RANK = 64
 TMA_ALIGNMENT = 16
+SCALE_ALIGNMENT = 4
 # Layers of up to this many experts share a compiled kernel.
 MIN_BLOCK_E = 128
 # Three warpgroups.
@@ -29,40 +30,34 @@ def hopper_config(block_m: int, block_n: int, block_k: int, max_stages: int) -> 
 
 
 def has_hopper_layout(weight: Weight) -> bool:
-    """Return whether the weight is in floats or block FP8, and TMA can read it."""
-    return (
-        (weight.format == "plain" or is_block_fp8(weight))
-        and weight.data.is_contiguous()
-        and weight.data.data_ptr() % TMA_ALIGNMENT == 0
-    )
-
-
-def is_block_fp8(weight: Weight) -> bool:
-    square_blocks = weight.format == "fp8" and weight.block == SCALE_BLOCKS["fp8"]
-    return square_blocks and weight.scale is not None and weight.scale.is_contiguous()
+    """Return whether TMA can read the weight, and its scales are contiguous and of the format's usual blocks."""
+    data = weight.data
+    scale = weight.scale
+    if not data.is_contiguous() or data.data_ptr() % TMA_ALIGNMENT != 0:
+        return False
+    if scale is None:
+        return True
+    if weight.global_scale is not None and not weight.global_scale.is_contiguous():
+        return False
+    usual_blocks = weight.block == SCALE_BLOCKS[weight.format]
+    return usual_blocks and scale.is_contiguous() and scale.data_ptr() % SCALE_ALIGNMENT == 0
 
 
 def supports(problem: GemmProblem) -> bool:
     """Return whether the kernel can run the problem, on a GPU that has it."""
-    activation = problem.activation
     return (
         problem.dtype == torch.bfloat16
         and problem.hopper_layout
-        and not problem.bias
-        and (activation is None or activation.layout != "interleaved")
-        and has_aligned_sizes(problem.weight_shape, problem.parts, activation)
-        and supports_rank(problem.rank)
+        and has_aligned_sizes(problem.weight_shape, problem.weight_format, problem.parts, problem.activation)
     )
 
 
-def supports_rank(rank: int) -> bool:
-    return rank % RANK_MULTIPLE == 0 and rank <= MAX_RANK
-
-
-def has_aligned_sizes(weight_shape: Sequence[int], parts: int, activation: Activation | None) -> bool:
+def has_aligned_sizes(weight_shape: Sequence[int], format: str, parts: int, activation: Activation | None) -> bool:
     _, rows, columns = weight_shape
     has_two_parts = parts == 2 or (activation is not None and activation.parts == 2)
-    return rows % (2 * PART_MULTIPLE if has_two_parts else SIZE_MULTIPLE) == 0 and columns % SIZE_MULTIPLE == 0
+    row_multiple = 2 * PART_MULTIPLE if has_two_parts else SIZE_MULTIPLE
+    column_multiple = FP4_COLUMN_MULTIPLE if format.endswith("fp4") else SIZE_MULTIPLE
+    return rows % row_multiple == 0 and columns % column_multiple == 0
 
 
 def is_ragged(weight_shape: Sequence[int], parts: int, transposed: bool, block_n: int) -> bool:
@@ -74,17 +69,31 @@ def is_ragged(weight_shape: Sequence[int], parts: int, transposed: bool, block_n
     return not whole_blocks or n % block_n != 0
 
 
+def supports_unswapped_tile(problem: GemmProblem) -> bool:
+    """Return whether W8A8 can take 128 by 256, whose main loop has no masks and the plainest epilogue."""
+    interleaved = problem.activation is not None and problem.activation.layout == "interleaved"
+    ragged = is_ragged(problem.weight_shape, problem.parts, False, 256)
+    return not (ragged or interleaved or problem.bias or problem.rank > MAX_SLOT_RANK)
+
+
 def configs_for(problem: GemmProblem) -> list[GemmConfig]:
     """Return the tiles for a problem that the kernel supports. Its register budgets and layouts allow only these."""
     large = hopper_config(128, 256, 64, 6)
     if problem.role.transposed:
         return [large]
+    if problem.weight_format.endswith("fp4"):
+        return [
+            hopper_config(32, 128, 256, 4),
+            hopper_config(32, 256, 128, 4),
+            hopper_config(64, 256, 128, 5),
+            hopper_config(128, 256, 128, 4),
+        ]
     if problem.weight_format == "plain":
         return [hopper_config(32, 128, 64, 7), hopper_config(64, 128, 64, 7), large]
     configs = [hopper_config(32, 128, 128, 5), hopper_config(64, 128, 128, 5)]
     if problem.role.w8a8:
         configs.append(hopper_config(128, 128, 128, 6))
-        if not is_ragged(problem.weight_shape, problem.parts, False, 256):  # Its main loop has no masks.
+        if supports_unswapped_tile(problem):
             configs.append(hopper_config(128, 256, 128, 6))
     else:
         configs += [hopper_config(128, 128, 128, 4), large]

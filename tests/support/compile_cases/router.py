@@ -1,8 +1,8 @@
 import torch
 
+from trainer_ext.kernels import logits as logits_kernel
 from trainer_ext.kernels.moe.act_and_mul import act_and_mul
 from trainer_ext.kernels.moe.router import route, topk
-from trainer_ext.kernels.moe.router_logits import router_logits
 from trainer_ext.kernels.operands import Activation, RoutingRule
 
 from . import EXPERTS, HIDDEN, TOP_K, empty
@@ -23,7 +23,7 @@ def launch_kernels(found):
         torch.autograd.backward(outputs, [torch.empty_like(each) for each in outputs])
     topk(empty(64, EXPERTS, dtype=torch.float32), TOP_K)
     for tokens, dtype in ((64, torch.float32), (8192, torch.float32), (64, torch.bfloat16)):
-        router_logits(empty(tokens, HIDDEN), empty(EXPERTS, HIDDEN, dtype=dtype), found)
+        logits_kernel.logits(empty(tokens, HIDDEN), empty(EXPERTS, HIDDEN, dtype=dtype), per_expert, dtype, found)
 
     gate = empty(64, 2112).requires_grad_()
     for activation in (

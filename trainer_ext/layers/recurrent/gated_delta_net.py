@@ -39,16 +39,25 @@ class GatedDeltaRuleOp(RecurrentOp):
             qkv, self._conv(), self._widths(), segments, conv_state, output_final_states
         )
         q, k, v = self._by_head(*parts)
-        log_decay, beta = self._weights().gates(a, b)
-        out, state = scan_ops.gated_delta_rule(q, k, v, log_decay, beta, segments, state, output_final_states)
-        return out, given_states(conv_state, state)
+        weights = self._weights()
+
+        def chunked() -> tuple[Tensor, Tensor | None]:
+            return scan_ops.gated_delta_rule(q, k, v, *weights.gates(a, b), segments, state, output_final_states)
+
+        if self.batch_invariant:
+            out, final = scan_ops.batch_invariant_scan(
+                q, k, v, a, b, weights, segments, state, output_final_states, chunked
+            )
+        else:
+            out, final = chunked()
+        return out, given_states(conv_state, final)
 
     def decode(self, states: tuple[SlotStates, ...], *inputs: Tensor) -> Tensor:
         qkv, a, b = inputs
         conv_states, rule_states = states
         qkv = recurrent_ops.causal_conv_update(qkv, self._conv(), conv_states)
         q, k, v = self._by_head(*qkv.split(list(self._widths()), 1))
-        return recurrent_ops.delta_rule_update(q, k, v, a, b, self._weights(), rule_states)
+        return recurrent_ops.delta_rule_update(q, k, v, a, b, self._weights(), rule_states, self.batch_invariant)
 
     def _conv(self) -> Conv:
         return Conv(self.module.conv1d.weight, self.module.conv1d.bias, silu=True)

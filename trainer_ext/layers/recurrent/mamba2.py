@@ -43,16 +43,25 @@ class Mamba2Op(RecurrentOp):
         )
         x, B, C = self._by_head(*parts)
         weights = self._weights()
-        dt = weights.time_step(dt)
-        out, state = scan_ops.mamba2(x, dt, weights.A(), B, C, weights.D, segments, state, output_final_states)
-        return out, given_states(conv_state, state)
+
+        def chunked() -> tuple[Tensor, Tensor | None]:
+            step = weights.time_step(dt)
+            return scan_ops.mamba2(x, step, weights.A(), B, C, weights.D, segments, state, output_final_states)
+
+        if self.batch_invariant:
+            out, final = scan_ops.batch_invariant_scan(
+                C, B, x, dt, None, weights, segments, state, output_final_states, chunked
+            )
+        else:
+            out, final = chunked()
+        return out, given_states(conv_state, final)
 
     def decode(self, states: tuple[SlotStates, ...], *inputs: Tensor) -> Tensor:
         xBC, dt = inputs
         conv_states, ssm_states = states
         xBC = recurrent_ops.causal_conv_update(xBC, self._conv(), conv_states)
         x, B, C = self._by_head(*xBC.split(list(self._widths()), 1))
-        return recurrent_ops.mamba2_update(x, B, C, dt, self._weights(), ssm_states)
+        return recurrent_ops.mamba2_update(x, B, C, dt, self._weights(), ssm_states, self.batch_invariant)
 
     def _conv(self) -> Conv:
         return Conv(self.module.conv1d.weight, self.module.conv1d.bias, silu=True)

@@ -20,6 +20,7 @@ class RecurrentOp(ABC):
 
     def __init__(self, module: HFModule) -> None:
         self.module = module
+        self.batch_invariant = False  # Whether `forward` and `decode` must give the same bits.
 
     @abstractmethod
     def state_specs(self) -> tuple[StateSpec, ...]:

@@ -62,7 +62,7 @@ _FREE_SETTING = re.compile(
     r"vllm_(?!importance|structured).*|use_vllm|log_.*|num_completions_to_print|.*_eval|eval_.*"
     r"|model_init_kwargs|trust_remote_code|weight_format|fp8_activations|kv_cache_dtype|cast_lm_head_to_fp32"
     r"|expert_parallel_size|layer_graphs|cpu_offload|activation_offloading|ds3_.*|padding_free|pad_to_multiple_of"
-    r"|precompute_ref_.*|dataset_.*|chat_template_path|generation_batch_size|steps_per_generation"
+    r"|batch_invariant|precompute_ref_.*|dataset_.*|chat_template_path|generation_batch_size|steps_per_generation"
     r"|tool_timeout|max_tool_response_length"  # A tool may be repaired, and so may its limits.
 )
 _FREE_ADAPTER_KEY = re.compile(
