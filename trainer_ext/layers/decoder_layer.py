@@ -68,7 +68,7 @@ class FusedAddNorm:
     """
 
     def __init__(self, layers: list[HFModule]) -> None:
-        self.next_layer = dict(pairwise(layers))
+        self.next_layer = dict(pairwise([*layers, *layers[-1:]]))
         self.normed: Tensor | None = None
 
     def __call__(self, layer: HFModule, residual: Tensor, per_layer_input: None = None, **kwargs: Any) -> Tensor:
@@ -89,7 +89,7 @@ class FusedAddNorm:
         else:
             output = mixed
         # The last layer takes this kernel too, for its bits, and its normed result goes unused.
-        next_norm = find_submodule(self.next_layer.get(layer, layer), *FIRST_NORM)
+        next_norm = find_submodule(self.next_layer[layer], *FIRST_NORM)
         residual, self.normed = next_norm.add_and_norm(residual, output)
         return residual
 
