@@ -93,7 +93,7 @@ def test_norms_and_attention_are_fused_and_equal_the_familys_own(family, changes
 
 @each_variant([variant for variant in VARIANTS if SPECS[variant[0]].fused_add_norm])
 @torch.no_grad()
-def test_each_add_but_the_last_is_fused_with_a_norm_and_equals_stock(family, changes, monkeypatch):
+def test_each_add_is_fused_with_a_norm_and_equals_stock(family, changes, monkeypatch):
     ours, stock = patched_and_stock(family, **changes)
     layers = decoder_layers(ours)
     assert fused_add_norm_obstacle(layers) is None
@@ -102,7 +102,7 @@ def test_each_add_but_the_last_is_fused_with_a_norm_and_equals_stock(family, cha
     got = run_backbone(ours, ForwardBatch(causal_attention, layer_runner=FusedAddNorm(layers)), input_ids=ids)
     torch.testing.assert_close(got.last_hidden_state, stock.model(ids).last_hidden_state, atol=1e-4, rtol=1e-4)
     blocks_per_layer = 1 if family == "nemotron_h" else 2
-    assert len(sums) == blocks_per_layer * len(layers) - 1
+    assert len(sums) == blocks_per_layer * len(layers)
 
 
 def test_layers_with_embeddings_of_their_own_keep_their_adds():
