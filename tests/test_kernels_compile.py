@@ -28,7 +28,7 @@ NEED_INT64_OFFSETS = {
 def kernels_in_the_source():
     """Return the names of the JIT functions that the package launches."""
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "kernels").rglob("*.py"))
-    jit_functions = re.findall(r"@(?:triton|gluon)\.jit.*\ndef (\w+)", source)
+    jit_functions = re.findall(r"@(?:triton|gluon)\.jit.*?\ndef (\w+)", source, re.DOTALL)
     launched = re.findall(r"\b(_\w+)(?:\[|\.run\()", source) + re.findall(r"launch\(\s*(_\w+)", source)
     return set(jit_functions) & set(launched)
 
