@@ -25,8 +25,3 @@ class PendingSum(NamedTuple):
     @property
     def num_tokens(self) -> int:
         return self.partials.shape[1] if self.routing is None else len(self.routing.topk_ids)
-
-
-def as_pending(x: Tensor | PendingSum) -> PendingSum:
-    """Return a tensor [rows, ...] as a sum of one part."""
-    return x if isinstance(x, PendingSum) else PendingSum(x[None], x.dtype)

@@ -12,7 +12,7 @@ from .finish_sum import load_pairs, load_token, sum_arguments
 from .int_math import next_power_of_2
 from .launch import gdc_launch_dependents, gdc_wait, gdc_wait_and_launch_dependents, launch, pdl_options
 from .operands import DeviceInfo, needs_grad
-from .pending_sum import PendingSum, as_pending
+from .pending_sum import PendingSum
 from .rms_norm_ref import BlockOutput, Norm
 
 
@@ -181,7 +181,7 @@ def fused_add_rms_norm(
     n = residual.shape[-1]
     branch_norm = output.branch_norm or Norm(None, 0.0)
     post_norm = output.post_norm or Norm(None, 0.0)
-    x = output.x if isinstance(output.x, PendingSum) else as_pending(output.x.contiguous())
+    x = output.x if isinstance(output.x, PendingSum) else PendingSum(output.x.contiguous()[None], output.x.dtype)
     total = residual.new_empty(residual.shape)
     out = residual.new_empty(residual.shape)
     launch(_add_rms_norm_kernel, residual.numel() // n)(

@@ -5,10 +5,11 @@ import torch
 from support.kernel_cases import (
     DEVICE,
     DEVICE_INFO,
+    GEMMS_PER_STEP,
     H100_INFO,
     SWIGLU,
-    W8A8_TOLERANCE,
     MoECase,
+    check_on_hopper_gemm,
     nan_filled_memory,  # noqa: F401
     random_projection,
     recorded_launches,
@@ -23,8 +24,6 @@ from trainer_ext.kernels.gemm.dispatch import begin_gemm, gemm_problem
 
 BF16 = torch.bfloat16
 CONFIG = GemmConfig(64, 128, 64, 12, 7, swap_ab=True, kernel="hopper")
-# Up, down, and the gradient of each one's input.
-GEMMS_PER_STEP = 4
 
 formats = pytest.mark.parametrize(
     ("format", "w8a8"), [("plain", False), ("fp8", False), ("fp8", True), ("nvfp4", False)]
@@ -46,12 +45,7 @@ def test_uneven_experts(format, w8a8, tokens, ranks):
     case = MoECase.random(tokens, 9, 2, 512, 256, ranks, BF16, format)
     odds = torch.tensor([40, 20, 0, 9, 5, 3, 2, 1, 0.2, 4], device=DEVICE)
     case.topk_ids = odds.expand(tokens, -1).multinomial(2)
-    with recorded_launches() as launches:
-        if w8a8:
-            case.check(case.run_kernels(fp8_activations=True), case.run_reference(fp8_activations=True), W8A8_TOLERANCE)
-        else:
-            case.check(case.run_kernels())
-    assert launches.count("_hopper_gemm_kernel") == GEMMS_PER_STEP
+    check_on_hopper_gemm(case, w8a8)
 
 
 @formats

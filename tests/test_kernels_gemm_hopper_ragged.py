@@ -5,11 +5,12 @@ import torch
 from support.kernel_cases import (
     DEVICE,
     DEVICE_INFO,
+    GEMMS_PER_STEP,
     H100_INFO,
     SWIGLU,
     TOLERANCE,
-    W8A8_TOLERANCE,
     MoECase,
+    check_on_hopper_gemm,
     make_dispatcher,
     naive_linear,
     nan_filled_memory,  # noqa: F401
@@ -25,8 +26,6 @@ pytest.importorskip("triton")
 from trainer_ext.kernels.linear import linear
 
 BF16 = torch.bfloat16
-# Up, down, and the gradient of each one's input.
-GEMMS_PER_STEP = 4
 GPT_OSS = Activation("silu", "interleaved", 1.702, 7.0, up_offset=1.0)
 
 # Gate and up end within a scale block, N within a tile, and K within a step.
@@ -56,15 +55,6 @@ biased_layers = pytest.mark.parametrize(
 )
 
 
-def check_on_this_kernel(case, w8a8):
-    with recorded_launches() as launches:
-        if w8a8:
-            case.check(case.run_kernels(fp8_activations=True), case.run_reference(fp8_activations=True), W8A8_TOLERANCE)
-        else:
-            case.check(case.run_kernels())
-    assert launches.count("_hopper_gemm_kernel") == GEMMS_PER_STEP
-
-
 def launches_on_an_h100(case, w8a8):
     with recorded_launches(run=False) as launches:
         y = case.run_kernels(fp8_activations=w8a8, device_info=H100_INFO)
@@ -81,7 +71,7 @@ def test_other_activations_and_ragged_widths(activation, format, w8a8, tokens, h
     if format == "fp8":
         for projection in (case.up, case.down):
             projection.weight.scale.mul_(torch.rand_like(projection.weight.scale) + 0.5)  # So that a wrong one shows.
-    check_on_this_kernel(case, w8a8)
+    check_on_hopper_gemm(case, w8a8)
 
 
 @other_layers
@@ -95,7 +85,7 @@ def test_those_layers_go_to_this_kernel(activation, format, w8a8, tokens, hidden
 @pytest.mark.usefixtures("nan_filled_memory")
 @biased_layers
 def test_biases_and_uncommon_ranks(activation, format, w8a8, tokens, ranks):
-    check_on_this_kernel(MoECase.random(tokens, 9, 2, 320, 192, ranks, BF16, format, activation, bias=True), w8a8)
+    check_on_hopper_gemm(MoECase.random(tokens, 9, 2, 320, 192, ranks, BF16, format, activation, bias=True), w8a8)
 
 
 @biased_layers

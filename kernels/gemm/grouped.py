@@ -308,6 +308,16 @@ def _grouped_gemm_kernel(
     tl.store(out_ptr + rows[:, None] * out_n + offs_n[None, :], result, row_mask[:, None] & n_mask[None, :])
 
 
+def fp8_scale_block(weight: Weight) -> tuple[int, int]:
+    """Return the rows and columns of one scale. One that spans a whole row or part is the same for every size."""
+    _, n, k = weight.shape
+    rows, columns = weight.block
+    return (
+        UNBOUNDED_SCALE_BLOCK if rows >= n // weight.parts else rows,
+        UNBOUNDED_SCALE_BLOCK if columns >= k else columns,
+    )
+
+
 def grouped_gemm(
     x: Tensor,
     weight: Weight,
@@ -345,10 +355,7 @@ def grouped_gemm(
     block_k = config.block_k
     use_fp4_dot = False
     if weight.format == "fp8":
-        if scale_rows >= weight_rows // weight.parts:
-            scale_rows = UNBOUNDED_SCALE_BLOCK
-        if scale_columns >= weight_columns:
-            scale_columns = UNBOUNDED_SCALE_BLOCK
+        scale_rows, scale_columns = fp8_scale_block(weight)
         # A tile that crossed scale blocks along a stored row would load a scale for every value. `c & -c` is the
         # largest power of 2 that divides c.
         max_tile_columns = max(32, scale_columns & -scale_columns)

@@ -20,7 +20,7 @@ from ..pending_sum import PendingSum
 from ..prefetch import prefetch_rows, prefetch_rows_in_bulk
 from ..quant.quant import WeightPointers, load_weight_tile
 from ..quant.quant_ref import SCALE_BLOCKS
-from .grouped import UNBOUNDED_SCALE_BLOCK, _wait_for_wgmma
+from .grouped import _wait_for_wgmma, fp8_scale_block
 from .skinny_tiles import choose, find_projection
 
 MAX_SPLITS = 8
@@ -178,15 +178,9 @@ def _skinny_gemm_kernel(
 
 
 def _scale_block(weight: Weight) -> tuple[int, int]:
-    """Return the rows and columns of one scale. One that spans a whole row or part is the same for every size."""
-    _, n, k = weight.shape
-    rows, columns = weight.block
-    if weight.format != "fp8" or weight.block == SCALE_BLOCKS["fp8"]:
-        return rows, columns
-    return (
-        UNBOUNDED_SCALE_BLOCK if rows >= n // weight.parts else rows,
-        UNBOUNDED_SCALE_BLOCK if columns >= k else columns,
-    )
+    """Return the rows and columns of one scale. FP8's usual block stays, so that a narrow projection still merges."""
+    is_usual = weight.format != "fp8" or weight.block == SCALE_BLOCKS["fp8"]
+    return weight.block if is_usual else fp8_scale_block(weight)
 
 
 def _projection_arguments(projections: Sequence[Projection]) -> dict[str, Any]:
@@ -338,7 +332,7 @@ def _suits_register_kernel(x: Tensor, projections: Sequence[Projection], device_
     return device_info.hopper and x.dtype == torch.bfloat16 and all(suits(each.weight) for each in projections)
 
 
-def is_skinny(x: Tensor, projections: Sequence[Projection], device_info: DeviceInfo) -> bool:
+def is_skinny(x: Tensor, projections: Sequence[Projection]) -> bool:
     """Return whether this GEMM is the quickest for dense projections of `x` [M, K]."""
     has_dtype = all(lora is None or lora.a.dtype == x.dtype for _, lora, _ in projections)
     return has_dtype and len(x) <= MAX_ROWS

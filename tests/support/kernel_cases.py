@@ -25,6 +25,8 @@ H100_INFO = DeviceInfo("NVIDIA H100 80GB HBM3", 232_448, native_fp8=True, hopper
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 # Against the W8A8 reference. A bf16 ulp in the hidden states moves some of them to the next FP8 value.
 W8A8_TOLERANCE = 3e-2
+# Up, down, and the gradient of each one's input.
+GEMMS_PER_STEP = 4
 # Triton's interpreter computes bf16 wrongly.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 HALF = torch.float16 if DEVICE.type == "cpu" else torch.bfloat16
@@ -182,3 +184,12 @@ class MoECase:
         wanted = self.output_and_grads(self.run_naive() if expected is None else expected)
         errors = {name: relative_error(value, wanted[name]) for name, value in self.output_and_grads(y).items()}
         assert all(error < (tolerance or TOLERANCE[self.x.dtype]) for error in errors.values()), errors
+
+
+def check_on_hopper_gemm(case, w8a8):
+    with recorded_launches() as launches:
+        if w8a8:
+            case.check(case.run_kernels(fp8_activations=True), case.run_reference(fp8_activations=True), W8A8_TOLERANCE)
+        else:
+            case.check(case.run_kernels())
+    assert launches.count("_hopper_gemm_kernel") == GEMMS_PER_STEP

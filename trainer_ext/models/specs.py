@@ -69,7 +69,7 @@ class ModelSpec:
     residual_streams: bool = False
     norm: Literal["standard", "zero_centered"] | None = None
     router: RouterKind | None = None
-    shared_expert: Literal["plain", "gated"] | None = None
+    shared_expert: bool = False
     fused_add_norm: bool = False
     piecewise_graphs: bool = False
     batch_invariant: bool = False
@@ -82,7 +82,7 @@ _GRANITE_EXPERT_NAMES = {"gate_up_proj": "input_linear", "down_proj": "output_li
 
 # Llama's layer, which the other tested families vary.
 _LLAMA = ModelSpec(tested=True, attention="standard", norm="standard", fused_add_norm=True, piecewise_graphs=True)
-_DEEPSEEK = replace(_LLAMA, attention="mla", router="grouped_sigmoid", shared_expert="plain")
+_DEEPSEEK = replace(_LLAMA, attention="mla", router="grouped_sigmoid", shared_expert=True)
 _GRANITE = replace(_LLAMA, router="topk_softmax_fp32", stored_expert_names=_GRANITE_EXPERT_NAMES)
 _QWEN_HYBRID = replace(
     _LLAMA,
@@ -90,7 +90,7 @@ _QWEN_HYBRID = replace(
     recurrent="gated_delta_net",
     norm="zero_centered",
     router="softmax",
-    shared_expert="gated",
+    shared_expert=True,
 )
 
 
@@ -113,7 +113,7 @@ SPECS = {
         residual_streams=True,
         fused_add_norm=False,
     ),
-    "qwen2_moe": _family("Qwen2-MoE", "Qwen2Moe", router="softmax", shared_expert="gated", batch_invariant=True),
+    "qwen2_moe": _family("Qwen2-MoE", "Qwen2Moe", router="softmax", shared_expert=True, batch_invariant=True),
     "gemma4_text": _family(
         "Gemma 4",
         "Gemma4",

@@ -17,14 +17,13 @@ def skinny_linear(x: Tensor, projections: Sequence[Projection]) -> PendingSum | 
     """Project `x` [T, K] by all of these in one launch, side by side. None if the other GEMMs suit them better."""
     from ..kernels.gemm import skinny
 
-    info = ops.kernel_device_info(x.device)
-    if not skinny.is_skinny(x, projections, info):
+    if not skinny.is_skinny(x, projections):
         return None
     if obstacle := skinny.obstacle(projections):
         log_once(f"Decode launches some projections one by one, which is slower, because {obstacle}.")
         return None
     with torch.accelerator.device_index(x.device.index):
-        return skinny.skinny_gemm(x.contiguous(), projections, info)
+        return skinny.skinny_gemm(x.contiguous(), projections, ops.kernel_device_info(x.device))
 
 
 def finished(output: Tensor | PendingSum) -> Tensor:
