@@ -4,7 +4,7 @@ The rollout runs without graphs, and each op's output rows are stored under a ha
 its rows up, counts those that differ, and goes on with the rollout's. So a fault does not hide those after it.
 
 "Unmatched" rows had inputs that the rollout never saw: code between the ops rounded them differently, or the rollout
-has fused that op into another.
+has fused that op into another. Decode runs without the skinny GEMM here, as it does under `batch_invariant`.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from trainer_ext.layers import lm_head, router
 from trainer_ext.layers.attention import VarlenAttention
 from trainer_ext.layers.recurrent.varlen import VarlenRecurrence
 from trainer_ext.models.inspection import vocab_size_of
-from trainer_ext.platforms import norm_ops, ops, recurrent_ops, router_ops
+from trainer_ext.platforms import decode_ops, norm_ops, ops, recurrent_ops, router_ops
 from trainer_ext.rollout.paged_attention import PagedAttention
 from trainer_ext.rollout.session import release_cuda_graphs
 from trainer_ext.rollout.state_slots import DecodeRecurrence, PrefillRecurrence
@@ -140,6 +140,7 @@ def _head(out, hidden, *_):
 OPS = (
     (ops, "linear", _linear),
     (ops, "fused_moe", _experts),
+    (decode_ops, "moe", _experts),
     (ops, "act_and_mul", _act_and_mul),
     (norm_ops, "rms_norm", _norm),
     (norm_ops, "rope", _rope),
@@ -159,6 +160,7 @@ OPS = (
 @contextmanager
 def watched_ops(comparison: Comparison) -> Iterator[None]:
     fused_add_rms_norm = norm_ops.fused_add_rms_norm
+    decode_moe = decode_ops.moe
 
     def watch(op: Callable, describe: Callable) -> Callable:
         def watched(*args, **kwargs):
@@ -179,6 +181,9 @@ def watched_ops(comparison: Comparison) -> Iterator[None]:
         return total, normed
 
     with ExitStack() as stack:
+        # A pending sum has no rows to compare.
+        stack.enter_context(patch.object(decode_ops, "moe", lambda *args: decode_ops.finished(decode_moe(*args))))
+        stack.enter_context(patch.object(decode_ops, "skinny_linear", lambda *_: None))
         for owner, name, describe in OPS:
             stack.enter_context(patch.object(owner, name, watch(getattr(owner, name), describe)))
         stack.enter_context(patch.object(norm_ops, "fused_add_rms_norm", unfused_add_norm))

@@ -193,6 +193,15 @@ def test_one_kernel_serves_every_number_of_rows(format, bias, tmp_path):
             assert kernels in ({"hopper"}, {"grouped"})
 
 
+def test_the_comparison_of_ops_sees_the_ops_that_only_decode_has(monkeypatch):
+    pytest.importorskip("triton")
+    model = load_model(tiny(num_hidden_layers=1), LoraConfig())  # Torch runs a projection that has no adapter.
+    monkeypatch.setattr(ops, "uses_triton", lambda _: True)
+    counts = compare_ops(model, token_lists(2), group=1, length=2)
+    assert counts["experts"]["equal"] + counts["experts"]["different"] > 0
+    assert not any(rows["unmatched"] for rows in counts.values())
+
+
 def test_the_comparison_of_ops_names_each_that_differs(monkeypatch):
     """Two ops are made to depend on the batch, and those after them must still be compared on equal inputs."""
     model = load_model(one_layer(), lora())
