@@ -19,6 +19,7 @@ from .rms_norm_ref import Norm
 from .rope_ref import Rotary
 
 VALUES_PER_PROGRAM = 1024
+PENDING_VALUES_PER_PROGRAM = 256  # Decode has few tokens, and several partial sums of each value.
 # What a head's norm does. The kernel takes one of these for each of query, key and value.
 NO_NORM = tl.constexpr(0)
 PLAIN_NORM = tl.constexpr(1)
@@ -259,7 +260,7 @@ def _launch_rope(
     outputs = tuple(each.new_empty(each.shape, dtype=dtype) for each in grad_outputs or inputs if each is not None)
     num_tokens, _, query_dim = outputs[0].shape
     num_pairs = rotary.cos.shape[1]
-    block_heads = max(1, VALUES_PER_PROGRAM // next_power_of_2(query_dim))
+    block_heads = max(1, (PENDING_VALUES_PER_PROGRAM if pending else VALUES_PER_PROGRAM) // next_power_of_2(query_dim))
     parts = _part_arguments("v", None, None, None, None, 0) if len(outputs) == 2 else {}
     for index, (prefix, out) in enumerate(zip("qkv", outputs, strict=False)):
         grad = grad_outputs[index] if grad_outputs else None

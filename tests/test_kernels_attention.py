@@ -91,7 +91,7 @@ def cascade_decode(dtype, window, dims=(24, 16), heads=(6, 2), independent_rows=
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("max_small_batch", [64, 0])
 def test_cascade_attention(dtype, max_small_batch, monkeypatch):
-    monkeypatch.setattr(paged, "MAX_SMALL_BATCH", max_small_batch)
+    monkeypatch.setattr(paged, "MAX_SMALL_BATCH_MERGE", max_small_batch)
     assert cascade_decode(dtype, None, independent_rows=bool(max_small_batch)) < TOLERANCE[dtype]
 
 

@@ -57,7 +57,7 @@ def test_every_kernel_compiles_and_fits(target, compilations):
     if target in WITHOUT_NATIVE_FP8:
         expected.remove("_quantize_activations_kernel")
     if target != "9.0":
-        expected -= {"_hopper_gemm_kernel", "_register_gemm_kernel"}
+        expected -= {"_hopper_gemm_kernel", "_register_gemm_kernel", "_wgmma_gemm_kernel"}
     assert {kernel["name"] for kernel in compiled} == expected
     assert [kernel for kernel in compiled if kernel["shared_memory"] > SHARED_MEMORY[target]] == []
     assert [

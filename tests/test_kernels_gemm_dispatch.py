@@ -31,8 +31,8 @@ def select(role_name, m, format="plain", n=1536, k=2048, dtype=BF16, device_info
         ("dense_a8", {"format": "fp8"}, 128, "hopper"),
         ("dense", {"format": "nvfp4"}, 128, "hopper"),
         ("dense", {"format": "fp8", "bias": True}, 64, "hopper"),
-        ("dense", {"format": "fp8", "device_info": L40S_INFO}, 128, "grouped"),
-        ("dense", {"dtype": torch.float16}, 128, "grouped"),
+        ("dense", {"format": "fp8", "device_info": L40S_INFO, "n": 8192}, 128, "grouped"),
+        ("dense", {"dtype": torch.float16}, 320, "grouped"),
     ],
 )
 def test_a_dense_layer_takes_split_k_up_to_a_limit(role, layer, limit, kernel_above):
@@ -58,16 +58,18 @@ def test_split_k_is_not_for_experts_gradients_or_fp32():
 @pytest.mark.parametrize(
     ("role", "format", "limit", "tile_up_to_it", "tile_above"),
     [
-        ("up", "plain", 24 * EXPERTS, (32, 128, 64), (128, 256, 64)),
-        ("up", "fp8", 255, (32, 128, 128), (32, 256, 128)),
-        ("down", "fp8", 32 * EXPERTS, (32, 256, 128), (128, 256, 64)),
+        ("up", "plain", 24 * EXPERTS, (32, 128, 128), (128, 256, 64)),
+        ("up", "fp8", 8 * EXPERTS, (16, 128, 128), (32, 256, 128)),
+        ("up", "nvfp4", 8 * EXPERTS + 255, (16, 128, 256), (32, 128, 256)),
+        ("down", "mxfp4", 56 * EXPERTS - 1, (64, 256, 128), (128, 256, 128)),
+        ("down", "fp8", 32 * EXPERTS, (32, 256, 128), (128, 256, 128)),
         ("up_a8", "fp8", 24 * EXPERTS, (32, 128, 128), (128, 128, 128)),
         ("down_a8", "fp8", 96 * EXPERTS, (128, 128, 128), (128, 256, 128)),
         ("dense", "plain", 1024, (64, 128, 64), (128, 256, 64)),
         ("dense", "fp8", 192, (64, 128, 128), (128, 128, 128)),
-        ("dense", "fp8", 1024, (128, 128, 128), (128, 256, 64)),
+        ("dense", "fp8", 1024, (128, 128, 128), (128, 256, 128)),
         ("dense_a8", "fp8", 1024, (128, 128, 128), (128, 128, 128)),
-        ("up_grad", "fp8", 1, (128, 256, 64), (128, 256, 64)),
+        ("up_grad", "fp8", 1, (128, 256, 128), (128, 256, 128)),
         ("dense_grad", "plain", 1, (128, 256, 64), (128, 256, 64)),
     ],
 )
@@ -90,10 +92,10 @@ def test_what_the_hopper_kernel_cannot_run_goes_to_the_grouped_one(layer):
 @pytest.mark.parametrize(
     ("role", "m", "n", "k", "block_n"),
     [
-        ("up", 512, 1408, 2816, 128),
-        ("down", 512, 2816, 704, 256),
-        ("down", 512, 2688, 1856, 128),
-        ("down", 512, 384, 2048, 128),
+        ("up", 2048, 1408, 2816, 128),
+        ("down", 2048, 2816, 704, 256),
+        ("down", 2048, 2688, 1856, 128),
+        ("down", 2048, 384, 2048, 128),
         ("down_grad", 10**5, 2816, 704, 256),
         ("down_a8", 10**5, 2816, 704, 128),
         ("dense", 5000, 576, 2048, 256),

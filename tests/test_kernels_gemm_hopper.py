@@ -28,7 +28,10 @@ CONFIG = GemmConfig(64, 128, 64, 12, 7, swap_ab=True, kernel="hopper")
 formats = pytest.mark.parametrize(
     ("format", "w8a8"), [("plain", False), ("fp8", False), ("fp8", True), ("nvfp4", False)]
 )
-sizes = pytest.mark.parametrize(("tokens", "ranks"), [(5, (8, 0)), (100, (16, 64)), (300, (16, 16)), (2500, (24, 16))])
+sizes = pytest.mark.parametrize(
+    ("tokens", "ranks"),
+    [(5, (8, 0)), (35, (16, 100)), (100, (16, 64)), (200, (2, 2)), (300, (16, 16)), (2500, (24, 16))],
+)
 
 
 def supports(dtype, projection, activation):

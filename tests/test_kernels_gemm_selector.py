@@ -110,7 +110,7 @@ def test_configs_are_fitted_to_a_gb10s_shared_memory(format, measured, caplog):
     selector = selector_with(experts(format), UP, measured, DeviceInfo("NVIDIA GB10", 101_376))
     for tokens in (1, 64, 1024, 10**5):
         assert shared_memory_bytes(selector.select(experts(format).problem(UP, tokens, 32)), format, 32, 2) <= 101_376
-    assert caplog.text.count("shrink to fit") == 1
+    assert caplog.text.count("shrink to fit") == len(measured)  # The heuristic's fit as they are.
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4", "mxfp4"])

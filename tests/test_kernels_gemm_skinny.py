@@ -81,6 +81,47 @@ def test_fp8_with_a_scale_for_each_row(rows):
     check_dense(rows, [scaled_by_row(72), scaled_by_row(16)])
 
 
+@pytest.mark.parametrize(
+    ("format", "rows", "k", "widths_and_ranks"),
+    [
+        pytest.param(format, *sizes, marks=needs_hopper)
+        for format in ("plain", "fp8", "nvfp4", "mxfp4")
+        for sizes in (
+            (19, 1216, ((160, 5), (32, 0), (96, 16))),
+            (70, 1216, ((17056, 40),)),
+            (64, 2880, ((5152, 0),)),
+        )
+    ],
+)
+def test_more_rows_take_wgmma(format, rows, k, widths_and_ranks):
+    """K ends within a step and each N within a tile. The wide ones take more steps than there are stages."""
+    projections = [dense(n, k, rank, format, bias=rows == 19) for n, rank in widths_and_ranks]
+    if format == "fp8":
+        for weight, _, _ in projections:
+            weight.scale.mul_(torch.rand_like(weight.scale) + 0.5)  # So that a wrong one shows.
+    with recorded_launches() as launches:
+        check_dense(rows, projections)
+    assert launches[0] == "_wgmma_gemm_kernel"
+
+
+@pytest.mark.parametrize(
+    ("rows", "num_experts", "k", "has_bias", "dtype"),
+    [
+        pytest.param(1, 128, 2048, False, torch.bfloat16, marks=needs_hopper),
+        pytest.param(67, 60, 2880, True, torch.bfloat16, marks=needs_hopper),
+        pytest.param(128, 8, 4096, False, torch.float32, marks=needs_hopper),
+    ],
+)
+def test_a_routers_logits(rows, num_experts, k, has_bias, dtype):
+    from trainer_ext.kernels.gemm.hopper.skinny_mma import router_gemm
+
+    x, weight, bias = randn(rows, k), randn(num_experts, k), randn(num_experts) if has_bias else None
+    assert skinny.supports_router(x, weight, DEVICE_INFO)
+    logits = router_gemm(x, weight, bias, dtype)
+    expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double() if has_bias else None)
+    assert logits.dtype == dtype and relative_error(logits, expected) < (1e-5 if dtype == torch.float32 else 4e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, 64])
 def test_a_real_layers_projections(rows):
@@ -121,11 +162,11 @@ def test_many_tokens_are_sorted():
 )
 def test_a_few_tokens_go_unsorted(format, activation, bias, top_k, intermediate, ranks):
     """Tokens share experts, one names an expert twice, and the very first pair is skipped."""
-    for tokens in (1, 3):
+    for tokens in (1, 2):
         case = MoECase.random(tokens, 12, top_k, 608, intermediate, ranks, HALF, format, activation, bias)
         case.topk_ids[0, 0] = 12
         case.topk_ids[1:, 1] = case.topk_ids[0, 1]
-        case.topk_ids[2:, 0] = case.topk_ids[0, 1]
+        case.topk_ids[1:, 0] = case.topk_ids[0, 1]
         assert run_moe(case) == ["_register_gemm_kernel", "_activate_pending_kernel", "_register_gemm_kernel"]
 
 

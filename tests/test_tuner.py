@@ -31,7 +31,7 @@ pytest.importorskip("triton")
 from trainer_ext.kernels.gemm.dispatch import GemmDispatcher
 from trainer_ext.kernels.linear import linear
 from trainer_ext.kernels.moe.fused_moe import fused_moe
-from trainer_ext.tuning import candidates, tuner
+from trainer_ext.tuning import candidates, precompile, timer, tuner
 from trainer_ext.tuning.benchmark import GemmBenchmark
 
 HEURISTIC = GemmConfig(16, 64, 32, 4, 2)
@@ -48,15 +48,19 @@ FOREIGN_TABLE = '{"1": {"BLOCK_SIZE_M": 16}}'
 
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
-    monkeypatch.setattr(tuner, "free_memory", lambda _: 0)
+    monkeypatch.setattr(precompile, "free_memory", lambda _: 0)
+
+
+def give_times(monkeypatch, time_of):
+    monkeypatch.setattr(GemmBenchmark, "times_us", lambda _, configs, __: {each: time_of(each) for each in configs})
 
 
 @pytest.fixture
 def one_candidate_for_each_kernel(monkeypatch):
     """Tune a dense layer's forward at 64 tokens."""
     monkeypatch.setattr(tuner, "roles_to_tune", lambda *_: {DENSE: (64,)})
-    monkeypatch.setattr(candidates, "QUICK_CONFIGS", [])
-    monkeypatch.setattr(candidates, "SPLIT_K_CONFIGS", [])
+    monkeypatch.setattr(candidates, "_quick_candidates", lambda *_: [])
+    monkeypatch.setattr(candidates, "SPLIT_K_TILES", [])
     monkeypatch.setattr(candidates, "_hopper_candidates", lambda _: [])
 
 
@@ -69,16 +73,16 @@ def three_candidates(monkeypatch):
 
 
 @pytest.mark.usefixtures("three_candidates")
-def test_it_checks_each_candidate_and_resumes(tmp_path, caplog, monkeypatch):
+def test_it_keeps_the_fastest_correct_candidate_and_resumes(tmp_path, caplog, monkeypatch):
     timed = []
 
-    def time_us(_, config):
+    def time_of(config):
         timed.append(config)
-        if len(timed) == 7:  # Within the second GEMM, after its first size.
+        if len(timed) == 10:  # Within the second GEMM, after its first size.
             raise KeyboardInterrupt
         return {HEURISTIC: 10.0, FAST: 5.0, WRONG: 1.0}[config]
 
-    monkeypatch.setattr(GemmBenchmark, "time_us", time_us)
+    give_times(monkeypatch, time_of)
     monkeypatch.setattr(tuner, "roles_to_tune", lambda *_: {UP: (1, 8), DOWN: (1, 8), UP_GRAD: (8,), DOWN_GRAD: (8,)})
     (tmp_path / file_name(LAYER.shape, GPU.name)).write_text(FOREIGN_TABLE)
     with pytest.raises(KeyboardInterrupt):
@@ -87,7 +91,7 @@ def test_it_checks_each_candidate_and_resumes(tmp_path, caplog, monkeypatch):
 
     table = tuner.Table.open(LAYER, GPU, tmp_path)
     tuner.tune([table], DEVICE)
-    assert len(timed) == 7 + 4 * 2  # Four sizes were left, with two correct candidates each.
+    assert len(timed) == 10 + 4 * 3  # Four sizes were left, with three candidates each.
     assert table.gain() == pytest.approx(2)
     assert f"{WRONG} gives a wrong result" in caplog.text
     assert GemmSelector.load(LAYER.shape, GPU, 4, tmp_path).select(LAYER.problem(DOWN_GRAD, 50, 16)) == FAST
@@ -98,7 +102,7 @@ def test_it_checks_each_candidate_and_resumes(tmp_path, caplog, monkeypatch):
 @pytest.mark.parametrize(("fast_us", "winner"), [(99.0, HEURISTIC), (97.0, FAST)])
 def test_the_heuristic_stays_unless_another_config_is_clearly_faster(fast_us, winner, tmp_path, monkeypatch):
     layer = Layer(LayerShape(0, 32, 32, "fp32"), dtype=torch.float32)
-    monkeypatch.setattr(GemmBenchmark, "time_us", lambda _, config: fast_us if config == FAST else 100.0)
+    give_times(monkeypatch, lambda config: fast_us if config == FAST else 100.0)
     monkeypatch.setattr(tuner, "roles_to_tune", lambda *_: {DENSE: (1,)})
     tuner.tune([tuner.Table.open(layer, GPU, tmp_path)], DEVICE)
     assert find_table(layer.shape, GPU.name, tmp_path).measured == {"dense": {1.0: {"grouped": winner}}}
@@ -139,7 +143,7 @@ def test_the_fastest_kernel_on_this_gpu_is_what_then_launches(tmp_path):
 
 @pytest.mark.usefixtures("one_candidate_for_each_kernel")
 def test_the_portable_kernels_are_both_checked_and_the_faster_launches(tmp_path, monkeypatch):
-    monkeypatch.setattr(GemmBenchmark, "time_us", lambda _, config: {"grouped": 5.0, "split_k": 10.0}[config.kernel])
+    give_times(monkeypatch, lambda config: {"grouped": 5.0, "split_k": 10.0}[config.kernel])
     table = tuner.Table.open(Layer(LayerShape(0, 64, 512), dtype=HALF), GPU, tmp_path)
     tuner.tune([table], DEVICE, quick=True)
     assert table.gain() == pytest.approx(2)
@@ -158,16 +162,16 @@ def test_the_portable_kernels_are_both_checked_and_the_faster_launches(tmp_path,
 def test_on_hopper_all_three_kernels_replace_a_table_of_one(times, wrong, order, tmp_path, monkeypatch):
     """No kernel runs. The heuristic has split-K here, which takes 10 us."""
     monkeypatch.setattr(tuner, "roles_to_tune", lambda *_: {DENSE: (64,)})
-    monkeypatch.setattr(GemmBenchmark, "time_us", lambda _, config: times.get(config.kernel, 10.0))
+    give_times(monkeypatch, lambda config: times.get(config.kernel, 10.0))
     monkeypatch.setattr(GemmBenchmark, "is_correct", lambda _, config: config.kernel != wrong)
-    monkeypatch.setattr("trainer_ext.tuning.benchmark.MAX_WEIGHT_COPIES", 2)
     table = tuner.Table.open(LINEAR, H100_INFO, tmp_path)
     fixed_order = table_entry(64.0, FAST, 1, 1) | {"reduction_order": "batch_invariant"}
     write_table(table.path, table.conditions, {"dense": [table_entry(64.0, FAST, 1, 1), fixed_order]})
 
     table = tuner.Table.open(LINEAR, H100_INFO, tmp_path)
     assert FAST in table.missing()[DENSE][0].candidates
-    tuner.tune([table], META)
+    with recorded_launches(run=False):
+        tuner.tune([table], META)
     *entries, kept = read_table(table.path)["steps"]["dense"]
     assert [entry["tile"]["kernel"] for entry in entries] == order and kept == fixed_order
     assert launch_linear(LINEAR, H100_INFO, tmp_path, META)[0] == LAST_KERNEL[order[0]]
@@ -176,9 +180,9 @@ def test_on_hopper_all_three_kernels_replace_a_table_of_one(times, wrong, order,
 
 @pytest.mark.usefixtures("one_candidate_for_each_kernel")
 def test_a_wrong_result_from_what_runs_by_default_stops_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(GemmBenchmark, "time_us", lambda *_: 1.0)
+    give_times(monkeypatch, lambda _: 1.0)
     monkeypatch.setattr(GemmBenchmark, "is_correct", lambda _, config: config.kernel != "split_k")
-    with pytest.raises(RuntimeError, match=r"split_k.* fails in the GEMM dense"):
+    with recorded_launches(run=False), pytest.raises(RuntimeError, match=r"split_k.* fails in the GEMM dense"):
         tuner.tune([tuner.Table.open(LINEAR, H100_INFO, tmp_path)], META, quick=True)
 
 
@@ -208,28 +212,33 @@ def test_a_layer_describes_the_problems_that_its_ops_select_for(format, activati
     assert set(problems) == expected | {dense.problem(role, 5, 16) for role in (DENSE, DENSE_GRAD)}
 
 
-@pytest.mark.parametrize(("num_experts", "n", "hidden"), [(160, 2112, 7168), (48, 704, 4160)])
-def test_the_workers_compile_the_kernels_of_the_real_layer(num_experts, n, hidden):
-    def variants(layer):
-        benchmark = GemmBenchmark(layer, DOWN, H100_INFO, META, copies=1)
-        with recorded_launches(run=False, arguments=True) as launches:
-            benchmark.make_inputs(16)
-            del launches[:]
-            for config in configs:
-                benchmark.run(config)
-        # Triton compiles for a constant's value, and for whether another integer is 1 or a multiple of 16.
-        return [
-            (key, value if key.isupper() and key not in ("M", "N", "K") else (value == 1, value % 16 == 0))
-            for _, launch in launches
-            for key, value in launch.items()
-            if isinstance(value, int)
-        ]
+def test_the_timer_drops_slow_functions_and_keeps_each_ones_least_time(monkeypatch):
+    rounds = {
+        "hopeless": [1000.0],
+        "slow": [130.0, 120.0],
+        "slow to upload": [250.0, 104.0, 103.0, 105.0],
+        "disturbed": [110.0, 100.0, 900.0, 101.0],
+    }
+    monkeypatch.setattr(timer.Timer, "_captured", lambda _, functions: functions)
+    monkeypatch.setattr(timer.Timer, "_run_once", lambda _, functions: {key: rounds[key].pop(0) for key in functions})
+    times = timer.Timer(DEVICE).times_us(dict.fromkeys(rounds))
+    assert times == {"hopeless": 1000, "slow": 120, "slow to upload": 103, "disturbed": 100}
+    assert not any(rounds.values())
 
-    layer = Layer(LayerShape(num_experts, n, format="fp8"), hidden, 1, SWIGLU)
-    configs = candidates.candidate_configs(layer.problem(DOWN, 1024, 16), GemmSelector(layer.shape, H100_INFO))
-    small = tuner._small_equivalent(layer)
-    assert small != layer and {config.kernel for config in configs} == {"grouped", "hopper"}
-    assert variants(small) == variants(layer)
+
+@pytest.mark.gpu
+def test_the_workers_compile_all_that_is_then_launched(tmp_path, monkeypatch):
+    import triton
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(precompile, "_max_workers", lambda _: 2)
+    monkeypatch.setattr(tuner, "roles_to_tune", lambda *_: {UP: (1, 32)})
+    monkeypatch.setattr(tuner, "candidate_configs", lambda *arguments: candidates.candidate_configs(*arguments)[:2])
+    found = []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, cache_hit, **_: found.append(cache_hit))
+    layer = Layer(LayerShape(6, 128, format="fp8"), 256, 3, Activation("relu2", "ungated"))
+    tuner.tune([tuner.Table.open(layer, DEVICE_INFO, tmp_path)], DEVICE)
+    assert found and all(found)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="needs a machine with no GPU")
@@ -241,8 +250,8 @@ def test_there_is_nothing_to_tune_on_a_cpu(tmp_path, capsys):
 @pytest.mark.gpu
 def test_the_command_writes_a_table_that_the_next_run_finds(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tuner, "roles_to_tune", lambda shape, _: {UP: (8,)} if shape.num_experts else {DENSE: (8,)})
-    monkeypatch.setattr(candidates, "QUICK_CONFIGS", [])
-    monkeypatch.setattr(candidates, "SPLIT_K_CONFIGS", [])
+    monkeypatch.setattr(candidates, "_quick_candidates", lambda *_: [])
+    monkeypatch.setattr(candidates, "SPLIT_K_TILES", [])
     monkeypatch.setattr(candidates, "_hopper_candidates", lambda _: [])
     tiny(dtype=torch.bfloat16).config.save_pretrained(tmp_path / "model")
     assert main(["tune", "--quick", "--model", str(tmp_path / "model")]) == 0

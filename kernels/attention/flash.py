@@ -36,8 +36,11 @@ from .varlen import KeyMask, VarlenMetadata
 
 # This many heads run side by side, longest tiles first. More would balance better, but outgrow the L2 cache.
 HEADS_IN_FLIGHT = 4
+# For the keys' gradient, balance matters more: a shared prefix's tiles loop over the queries of a whole group.
+GRAD_KEY_HEADS_IN_FLIGHT = 16
 # With fewer KV heads, the keys' gradient has too few programs, so the query heads of a KV head are split among several.
 MIN_GRAD_KEY_HEADS = 8
+MIN_GRAD_KEY_HEADS_WITH_PREFIXES = 16
 _SCALARS = ["num_segments", "window", "mask_words"]
 
 
@@ -360,9 +363,11 @@ class _Problem(NamedTuple):
         }
 
 
-def _tiling(tile: Tile, rows: int, num_segments: int, heads: int) -> tuple[tuple[int, int], dict[str, int]]:
+def _tiling(
+    tile: Tile, rows: int, num_segments: int, heads: int, max_in_flight: int
+) -> tuple[tuple[int, int], dict[str, int]]:
     """Return the grid and the options of a launch over `rows` vectors of each of `heads`."""
-    in_flight = math.gcd(heads, HEADS_IN_FLIGHT)
+    in_flight = math.gcd(heads, max_in_flight)
     options = {
         "IN_FLIGHT": in_flight,
         "BLOCK_OUTER": tile.outer,
@@ -375,13 +380,17 @@ def _tiling(tile: Tile, rows: int, num_segments: int, heads: int) -> tuple[tuple
 
 def _launch_over_queries(tile: Tile, shared: dict[str, Any], **tensors: Tensor | None) -> None:
     num_tokens, num_kv_heads, _ = shared["key"].shape
-    grid, options = _tiling(tile, num_tokens * shared["GQA_RATIO"], shared["num_segments"], num_kv_heads)
+    grid, options = _tiling(
+        tile, num_tokens * shared["GQA_RATIO"], shared["num_segments"], num_kv_heads, HEADS_IN_FLIGHT
+    )
     launch(_flash_query_kernel, *grid)(**shared, **tensors, **options)
 
 
-def _key_and_value_gradients(tiles: VarlenTiles, shared: dict[str, Any], **tensors: Tensor) -> list[Tensor]:
+def _key_and_value_gradients(problem: _Problem, shared: dict[str, Any], **tensors: Tensor) -> list[Tensor]:
     num_tokens, num_kv_heads, _ = shared["key"].shape
-    splits = math.gcd(shared["GQA_RATIO"], cdiv(MIN_GRAD_KEY_HEADS, num_kv_heads))
+    tiles = problem.tiles
+    min_heads = MIN_GRAD_KEY_HEADS if problem.metadata.key_indices is None else MIN_GRAD_KEY_HEADS_WITH_PREFIXES
+    splits = math.gcd(shared["GQA_RATIO"], cdiv(min_heads, num_kv_heads))
     dtype = shared["key"].dtype
     grad_key, grad_value = (
         each.new_empty(num_tokens, num_kv_heads * splits, each.shape[2], dtype=torch.float32 if splits > 1 else dtype)
@@ -389,7 +398,9 @@ def _key_and_value_gradients(tiles: VarlenTiles, shared: dict[str, Any], **tenso
     )
 
     def run(tile: Tile, **outputs: Tensor | None) -> None:
-        grid, options = _tiling(tile, num_tokens, shared["num_segments"], num_kv_heads * splits)
+        grid, options = _tiling(
+            tile, num_tokens, shared["num_segments"], num_kv_heads * splits, GRAD_KEY_HEADS_IN_FLIGHT
+        )
         launch(_flash_key_kernel, *grid)(**shared, **tensors, **outputs, **options, GROUP=shared["GQA_RATIO"] // splits)
 
     run(tiles.grad_key, grad_key=grad_key, grad_value=None if tiles.grad_value else grad_value)
@@ -423,7 +434,7 @@ class _FlashAttention(torch.autograd.Function):
         tensors = {"lse": lse, "grad_out": grad_out.contiguous(), "delta": delta}
         grad_query = query.new_empty(query.shape)
         _launch_over_queries(tiles.grad_query, shared, out=out, sinks=None, grad_query=grad_query, **tensors)
-        grad_key, grad_value = _key_and_value_gradients(tiles, shared, **tensors)
+        grad_key, grad_value = _key_and_value_gradients(ctx.problem, shared, **tensors)
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             grad_sinks = -((sinks.float() - lse * math.log(2)).exp() * delta).sum(0).to(sinks.dtype)

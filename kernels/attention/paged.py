@@ -16,12 +16,14 @@ from .paged_decode import _decode_attention_kernel
 from .paged_prefill import _prefill_attention_kernel
 from .softmax import NO_WINDOW
 from .splits import num_fixed_splits, order_options
-from .tiles import MAX_SMALL_BATCH, PagedTiles, Tile, paged_tiles
+from .tiles import PagedTiles, Tile, paged_tiles
 
 PREFETCH_KEYS = 128  # The keys that a decode program fetches into L2 while the previous kernel still runs.
 # The merge's heads in a program, and the splits that it loads together.
 SMALL_BATCH_MERGE = 1, 16
-LARGE_BATCH_MERGE = 4, 4
+LARGE_BATCH_MERGE = 4, 8
+MAX_SMALL_BATCH_MERGE = 4  # Sequences. With more, one head to a program would take several waves.
+MAX_MERGED_VALUES = 8192  # What a program loads together must fit in its registers.
 
 
 def paged_attention(
@@ -138,6 +140,7 @@ def _decode(arguments: dict[str, Any], metadata: AttentionMetadata, tiles: Paged
     for large_batch in (False, True):
         block_heads, block_splits = LARGE_BATCH_MERGE if large_batch or not arguments["USE_PDL"] else SMALL_BATCH_MERGE
         block_heads = math.gcd(num_heads, block_heads)
+        block_splits = min(block_splits, MAX_MERGED_VALUES // (block_heads * arguments["BLOCK_VALUE"]))
         _merge_kernel.run(
             outputs["out"],
             **{name: arguments[name] for name in shared},
@@ -146,7 +149,7 @@ def _decode(arguments: dict[str, Any], metadata: AttentionMetadata, tiles: Paged
             BLOCK_HEADS=block_heads,
             BLOCK_SPLITS=block_splits,
             grid=(num_heads // block_heads, num_seqs),
-            warmup=large_batch != (num_seqs > MAX_SMALL_BATCH),
+            warmup=large_batch != (num_seqs > MAX_SMALL_BATCH_MERGE),
             **order_options(arguments["BATCH_INVARIANT"]),
             **pdl_options(arguments["USE_PDL"]),
             **({"maxnreg": 128} if arguments["USE_PDL"] and not large_batch else {}),

@@ -7,7 +7,7 @@ from ..operands import DeviceInfo
 from .kv_cache import MAX_CASCADE_GROUP, LayerCacheSpec
 
 MAX_SPLITS = 16  # Each split writes a partial result that the merge has to read again.
-MAX_SMALL_BATCH = 64  # Sequences. Larger batches take more programs, and merge several heads in one.
+MAX_SMALL_BATCH = 64  # Sequences. Larger batches take more programs.
 MIN_CASCADE_WINDOW = 512  # A shorter window soon leaves the prefix behind, and is quicker to read than to merge.
 
 
@@ -48,7 +48,7 @@ class PagedTiles(NamedTuple):
 # vectors hold half of its columns each, and at 512 the gradients of keys and of values are two launches.
 _HOPPER_VARLEN_TILES = {
     64: VarlenTiles(Tile(128, 64, 4, 3), Tile(128, 32, 4, 3), Tile(64, 64, 4, 3), None),
-    128: VarlenTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), None),
+    128: VarlenTiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), None),
     256: VarlenTiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2), None),
     512: VarlenTiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(64, 32, 8, 1), Tile(64, 32, 8, 2)),
 }

@@ -25,6 +25,8 @@ def invariant_kernel(problem: GemmProblem, device_info: DeviceInfo) -> Kernel:
 
 def in_fixed_order(config: GemmConfig, problem: GemmProblem) -> GemmConfig:
     """Return the config that is nearest to `config` and sums in the fixed order."""
+    if config.kernel == "hopper":
+        return hopper.hopper_config(32, 128, 128, 3) if hopper.reorders_k(config) else config
     if config.kernel != "grouped":
         return config
     if problem.role.w8a8:

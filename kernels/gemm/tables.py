@@ -59,7 +59,7 @@ VALID_SIZES = {
     "grouped": _GROUPED_SIZES,
     "split_k": _GROUPED_SIZES | {"block_k": (32, 64, 128, SPLIT_ALIGNMENT)},
     "hopper": {
-        "block_m": (32, 64, 128),
+        "block_m": (16, 32, 64, 128),
         "block_n": (128, 256),
         "block_k": (64, 128, 256),
         "num_warps": (hopper.NUM_WARPS,),

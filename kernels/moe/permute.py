@@ -20,6 +20,8 @@ from ..pending_sum import PairRouting, PendingSum
 
 # In the one-kernel sort every program reads all the pairs, which takes too long for more than this.
 MAX_PAIRS_FOR_ONE_KERNEL = 4096
+# Up to here a program is a single warp, whose sums need no shared memory.
+MAX_PAIRS_FOR_ONE_WARP = 128
 # The pairs that one program of the two-kernel sort takes.
 CHUNK_SIZE = 1024
 
@@ -169,6 +171,7 @@ def moe_permute(topk_ids: Tensor, num_experts: int, device_info: DeviceInfo) -> 
     tile_counter = sorted_ids.new_empty(1)
     pdl = pdl_options(device_info.hopper)
     if num_pairs <= MAX_PAIRS_FOR_ONE_KERNEL:
+        one_warp = num_pairs <= MAX_PAIRS_FOR_ONE_WARP
         launch(_sort_by_expert_kernel, num_experts + 1)(
             topk_ids_ptr=topk_ids,
             sorted_ids_ptr=sorted_ids,
@@ -176,8 +179,8 @@ def moe_permute(topk_ids: Tensor, num_experts: int, device_info: DeviceInfo) -> 
             pair_rows_ptr=pair_rows,
             tile_counter_ptr=tile_counter,
             num_pairs=num_pairs,
-            BLOCK=1024,
-            num_warps=8,
+            BLOCK=MAX_PAIRS_FOR_ONE_WARP if one_warp else 1024,
+            num_warps=1 if one_warp else 8,
             **pdl,
         )
     else:

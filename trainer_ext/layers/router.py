@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.operands import RouterOutput, RoutingRule, needs_grad
-from ..platforms import norm_ops, ops, router_ops
+from ..platforms import decode_ops, norm_ops, ops, router_ops
 from .forward_batch import ForwardBatch, current_batch, in_batch_invariant_mode
 from .overrides import HFModule, can_bypass, override_forward
 from .rms_norm import frozen_norm
@@ -23,8 +23,17 @@ class Route(Protocol):
         """Run `router_ops.route` with the layer's forced routes, and record the routes."""
 
 
+def _decode_logits(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Run decode's own GEMM, if it applies. It reads the weight early, so that must not be computed in this step."""
+    batch = current_batch()
+    if batch is None or not batch.is_decode or batch.batch_invariant or type(weight) is not nn.Parameter:
+        return None
+    return decode_ops.router_logits(x, weight, bias, dtype)
+
+
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return router_ops.logits(x, weight, bias, in_batch_invariant_mode())
+    logits = _decode_logits(x, weight, bias, x.dtype)
+    return router_ops.logits(x, weight, bias, in_batch_invariant_mode()) if logits is None else logits
 
 
 def _softmax(router: HFModule, route: Route, x: Tensor, *, dtype: torch.dtype | None = None) -> Routed:
@@ -78,7 +87,9 @@ def _sigmoid_fp32(router: HFModule, route: Route, x: Tensor, e_score_correction_
 
 
 def _grouped_sigmoid(router: HFModule, route: Route, x: Tensor) -> Routed:
-    logits = router_ops.fp32_logits(x, router.weight, in_batch_invariant_mode())
+    logits = _decode_logits(x, router.weight, None, torch.float32)
+    if logits is None:
+        logits = router_ops.fp32_logits(x, router.weight, in_batch_invariant_mode())
     rule = RoutingRule(
         top_k=router.top_k,
         scoring="sigmoid",

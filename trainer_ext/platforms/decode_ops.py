@@ -26,6 +26,18 @@ def skinny_linear(x: Tensor, projections: Sequence[Projection]) -> PendingSum | 
         return skinny.skinny_gemm(x.contiguous(), projections, ops.kernel_device_info(x.device))
 
 
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Return `x @ weight.T + bias` in `dtype`, or None if the other GEMMs suit them better."""
+    from ..kernels.gemm import skinny
+
+    if not skinny.supports_router(x, weight, ops.kernel_device_info(x.device)):
+        return None
+    from ..kernels.gemm.hopper.skinny_mma import router_gemm
+
+    with torch.accelerator.device_index(x.device.index):
+        return router_gemm(x.contiguous(), weight, bias, dtype)
+
+
 def finished(output: Tensor | PendingSum) -> Tensor:
     """Return a tensor as it is, and a pending sum as [T, N]."""
     if not isinstance(output, PendingSum):

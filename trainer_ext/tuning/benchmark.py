@@ -1,7 +1,6 @@
 """Check and time the configs of one GEMM of one layer, on random operands."""
 
-import statistics
-from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -12,32 +11,29 @@ from ..kernels.gemm.dispatch import begin_gemm
 from ..kernels.moe.permute import SortedTokens, moe_permute
 from ..kernels.operands import DeviceInfo, Lora, Projection, Weight
 from ..kernels.quant.quant_ref import dequantize, fake_quantize_activations, quantize
-from ..layers.quantized_tensor import stack_weights
-from ..platforms.capabilities import capability
-from ..platforms.device import detect
 from .candidates import LORA_RANK
 from .layer import Layer
+from .timer import Timer
 
 # The largest relative error of a row, against PyTorch in fp32.
 TOLERANCE = 0.02
 TOLERANCE_W8A8 = 0.04
-# This many weights are read between two uses of the same one, so that none is found in L2. Small layers are held to
-# MAX_WEIGHT_COPIES.
-WEIGHTS_TO_FLUSH_L2 = 2**27
-MAX_WEIGHT_COPIES = 32
+# One timing has as many calls as multiply a tile of TILE_ROWS rows by this many weights: some hundred microseconds.
+WEIGHTS_PER_TIMING = 2**30
+TILE_ROWS = 128
+MAX_CALLS = 8
+# A layer with fewer weights than this has a copy for each call, so that none is found in L2.
+MIN_WEIGHTS_FOR_ONE_COPY = 2**27
 # The experts repeat this many matrices, because quantizing them all would be slow.
 DISTINCT_MATRICES = 3
-# With more rows than this, the check takes a sample of them.
-MAX_CHECKED_ROWS = 4096
-TIMED_REPEATS = 7
+# Of an expert with more rows than this, the check takes a sample.
+MAX_CHECKED_ROWS = 256
 
 
 class GemmBenchmark:
-    """Holds the weights. Call `make_inputs` for a batch size, and then `is_correct` and `time_us` for each config."""
+    """Holds the weights. Call `make_inputs` for a batch size, and then `times_us` and `is_correct`."""
 
-    def __init__(
-        self, layer: Layer, role: GemmRole, device_info: DeviceInfo, device: torch.device, copies: int | None = None
-    ) -> None:
+    def __init__(self, layer: Layer, role: GemmRole, device_info: DeviceInfo, device: torch.device) -> None:
         self.layer = layer
         self.role = role
         self.device_info = device_info
@@ -47,13 +43,15 @@ class GemmBenchmark:
         self.activation = problem.activation
         num_experts, rows, columns = problem.weight_shape
         self.k = rows if role.transposed else columns
+        self.expert_size = rows * columns
 
-        copies = copies or max(2, min(MAX_WEIGHT_COPIES, WEIGHTS_TO_FLUSH_L2 // (num_experts * rows * columns)))
-        matrices = [self._random_weight(rows, columns, problem.parts) for _ in range(DISTINCT_MATRICES)]
+        self.matrices = self._random_weight(min(num_experts, DISTINCT_MATRICES), rows, columns, problem.parts)
+        self._dequantized: dict[int, Tensor] = {}
+        repeated = torch.arange(num_experts, device=device) % DISTINCT_MATRICES
+        is_small = num_experts * self.expert_size < MIN_WEIGHTS_FOR_ONE_COPY and device.type != "meta"
         self.projections = []
-        for _ in range(copies):
-            experts = (matrices[expert % DISTINCT_MATRICES] for expert in range(num_experts))
-            weight = stack_weights(experts, num_experts, device)
+        for _ in range(MAX_CALLS if is_small else 1):
+            weight = self.matrices.map(lambda tensor: tensor.index_select(0, repeated))
             if layer.column_major:
                 weight = Weight(weight.data.mT.contiguous().mT)
             lora_a = self._random(num_experts, LORA_RANK, columns)
@@ -64,16 +62,19 @@ class GemmBenchmark:
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype).mul_(shape[-1] ** -0.5)
 
-    def _random_weight(self, rows: int, columns: int, parts: int) -> Weight:
-        matrix = self._random(1, rows, columns)
+    def _random_weight(self, count: int, rows: int, columns: int, parts: int) -> Weight:
+        matrix = self._random(count, rows, columns)
         format = self.layer.shape.format
         return Weight(matrix) if format in ("bf16", "fp32") else quantize(matrix, format, parts)
 
-    def make_inputs(self, num_tokens: int) -> None:
-        """Make the input, and a routing for each timed call. Few tokens get many, as one would touch few weights."""
-        num_rows = num_tokens if self.role.gather else num_tokens * self.layer.top_k
+    def make_inputs(self, num_tokens: int, max_calls: int = MAX_CALLS) -> None:
+        """Make the input, and a routing for each timed call. A short GEMM gets several calls."""
+        m = num_tokens * self.layer.top_k
+        num_rows = num_tokens if self.role.gather else m
         self.x = torch.randn(num_rows, self.k, device=self.device, dtype=self.dtype)
-        num_calls = 2 if num_tokens > 1024 else max(len(self.projections), 8 if num_tokens <= 8 else 2)
+        active_experts = min(m, max(1, self.layer.shape.num_experts))
+        weights_per_call = self.expert_size * max(active_experts, m // TILE_ROWS)
+        num_calls = max(1, min(max_calls, WEIGHTS_PER_TIMING // weights_per_call))
         self.routings = [self._random_routing(num_tokens) for _ in range(num_calls)]
         self._expected: tuple[Tensor, Tensor] | None = None
 
@@ -116,55 +117,41 @@ class GemmBenchmark:
 
     def _reference(self) -> tuple[Tensor, Tensor]:
         """Return some rows of the first, middle and last expert that has any, and their results in PyTorch."""
-        weight, lora, bias = self.projections[0]
+        _, lora, bias = self.projections[0]
         assert lora is not None
         routing = self.routings[0]
         sorted_ids = torch.arange(len(self.x), device=self.device) if routing is None else routing.sorted_ids.long()
         offsets = [0, len(sorted_ids)] if routing is None else routing.expert_offsets.tolist()
         active = [expert for expert, (start, end) in enumerate(pairwise(offsets)) if start < end]
-        row_step = 1 + len(sorted_ids) // MAX_CHECKED_ROWS
         checked_rows = []
         results = []
         for expert in {active[0], active[len(active) // 2], active[-1]}:
-            rows = torch.arange(offsets[expert], offsets[expert + 1], row_step, device=self.device)
+            start, end = offsets[expert : expert + 2]
+            rows = torch.arange(start, end, (end - start) // MAX_CHECKED_ROWS | 1, device=self.device)
             x = self.x[sorted_ids[rows] // self.layer.top_k if self.role.gather else rows].float()
-            matrix = dequantize(weight, expert).float()
-            delta = lora.b[expert].float().T @ lora.a[expert].float()
+            matrix = self._matrix(expert % DISTINCT_MATRICES)
+            a = lora.a[expert].float()
+            b = lora.b[expert].float()
             if self.role.transposed:
-                y = x @ (matrix + delta)
+                y = x @ matrix + x @ b.T @ a
             else:
-                y = (fake_quantize_activations(x) if self.role.w8a8 else x) @ matrix.T + x @ delta.T
+                y = (fake_quantize_activations(x) if self.role.w8a8 else x) @ matrix.T + x @ a.T @ b
                 if bias is not None:
                     y += bias[expert]
             checked_rows.append(rows)
             results.append(self.activation(y) if self.activation else y)
         return torch.cat(checked_rows), torch.cat(results)
 
-    def time_us(self, config: GemmConfig) -> float:
-        """Return the microseconds that one call takes."""
+    def _matrix(self, index: int) -> Tensor:
+        if index not in self._dequantized:
+            self._dequantized[index] = dequantize(self.matrices, index).float()
+        return self._dequantized[index]
 
-        def run_all() -> None:
-            for call in range(len(self.routings)):
-                self.run(config, call)
+    def times_us(self, configs: list[GemmConfig], timer: Timer) -> dict[GemmConfig, float]:
+        """Return the microseconds that one call takes with each config."""
+        times = timer.times_us({config: partial(self._run_all, config) for config in configs})
+        return {config: time / len(self.routings) for config, time in times.items()}
 
-        return 1e3 * _median_ms(_captured(run_all, self.device), self.device) / len(self.routings)
-
-
-def _captured(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Capture `function` in a CUDA graph where there are graphs, as a decode kernel is shorter than its launch."""
-    if not capability(detect(device)).graphs:
-        return function
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        function()
-    return graph.replay
-
-
-def _median_ms(function: Callable[[], None], device: torch.device) -> float:
-    """Return the median time of `function` on the device. The first call is not timed."""
-    events = [torch.get_device_module(device).Event(enable_timing=True) for _ in range(TIMED_REPEATS + 1)]
-    for event in events:
-        function()
-        event.record()
-    events[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events))
+    def _run_all(self, config: GemmConfig) -> None:
+        for call in range(len(self.routings)):
+            self.run(config, call)

@@ -16,6 +16,7 @@ from ..kernels.gemm.config import (
     LayerShape,
     fit_to_problem,
 )
+from ..kernels.gemm.grouped_tiles import DENSE_TILES, MOE_TILES, SPLIT_K_TILES, tile_kind
 from ..kernels.gemm.heuristic import heuristic_config, supported_kernels
 from ..kernels.gemm.hopper import support as hopper
 from ..kernels.gemm.selector import GemmSelector
@@ -53,7 +54,9 @@ CONFIGS = [
     GemmConfig(128, 128, 64, 8, 4),
     GemmConfig(128, 256, 64, 8, 3),
     GemmConfig(128, 256, 64, 8, 4),
+    GemmConfig(128, 64, 64, 4, 3, swap_ab=True),
     GemmConfig(128, 128, 64, 4, 3, swap_ab=True),
+    GemmConfig(128, 128, 64, 8, 3, swap_ab=True),
     GemmConfig(128, 256, 64, 8, 3, swap_ab=True),
 ]
 # Small tiles, with which one matrix can still fill the GPU.
@@ -62,24 +65,9 @@ DENSE_ONLY_CONFIGS = [
     GemmConfig(16, 32, 256, 2, 4),
     GemmConfig(16, 64, 512, 4, 3, swap_ab=True),
 ]
-# Those of both lists that gained most over the heuristic on an H100 and an H200, two or three for each `block_m`.
-QUICK_CONFIGS = [
-    GemmConfig(16, 64, 128, 4, 5, swap_ab=True),
-    GemmConfig(16, 64, 256, 4, 3, swap_ab=True),
-    GemmConfig(32, 64, 128, 4, 3, swap_ab=True),
-    GemmConfig(32, 128, 64, 4, 4, swap_ab=True),
-    GemmConfig(64, 64, 128, 4, 3, swap_ab=True),
-    GemmConfig(64, 128, 128, 4, 3, swap_ab=True),
-    GemmConfig(128, 128, 64, 4, 3),
-    GemmConfig(128, 128, 64, 8, 4),
-    GemmConfig(128, 128, 64, 4, 3, swap_ab=True),
-]
-# Beside the heuristic's, which has 64 rows.
-SPLIT_K_CONFIGS = [
-    GemmConfig(16, 64, 128, 4, 4, swap_ab=True, kernel="split_k"),
-    GemmConfig(32, 64, 128, 4, 4, swap_ab=True, kernel="split_k"),
-    GemmConfig(64, 128, 128, 4, 3, swap_ab=True, kernel="split_k"),
-]
+# Above this many rows per expert the tensor cores are the limit, and the grouped kernel is far behind the Hopper one.
+MAX_ROWS_TO_RIVAL_HOPPER = 32
+MAX_DENSE_ROWS_TO_RIVAL_HOPPER = 1024
 
 
 def roles_to_tune(shape: LayerShape, device_info: DeviceInfo) -> dict[GemmRole, tuple[int, ...]]:
@@ -99,15 +87,33 @@ def candidate_configs(problem: GemmProblem, selector: GemmSelector, quick: bool 
     device_info = selector.device_info
     kernels = supported_kernels(problem, device_info)
     configs = [heuristic_config(kernel, problem, device_info) for kernel in kernels]
-    configs += selector.measured_configs(problem).values()
-    grouped = QUICK_CONFIGS if quick else CONFIGS + (DENSE_ONLY_CONFIGS if problem.role.dense else [])
-    format = selector.shape.format
-    configs += _suited_to_format(_suited_to_rows(grouped, problem), problem.role, format)
+    if not quick or selector.table.kind != "nearest":
+        configs += selector.measured_configs(problem).values()
+    if not quick:
+        grouped = CONFIGS + (DENSE_ONLY_CONFIGS if problem.role.dense else [])
+        configs += _suited_to_format(_suited_to_rows(grouped, problem), problem.role, selector.shape.format)
+    configs += _quick_candidates(problem, device_info)
     if "split_k" in kernels:
-        configs += [config for config in SPLIT_K_CONFIGS if min(problem.m, 64) <= config.block_m <= max(16, problem.m)]
+        configs += [config for config in SPLIT_K_TILES if min(problem.m / 2, 64) <= config.block_m <= problem.m]
     if "hopper" in kernels:
         configs += _hopper_candidates(problem)
     return list(dict.fromkeys(fit_to_problem(config, problem, device_info.shared_memory) for config in configs))
+
+
+def _quick_candidates(problem: GemmProblem, device_info: DeviceInfo) -> list[GemmConfig]:
+    """Return the grouped kernel's few tiles that are likeliest to beat the heuristic's.
+
+    They are what the heuristic takes at other sizes, and so cost no compilation of their own.
+    """
+    if problem.dtype.itemsize == 4:
+        return []
+    max_rows = MAX_DENSE_ROWS_TO_RIVAL_HOPPER if problem.role.dense else MAX_ROWS_TO_RIVAL_HOPPER
+    if problem.rows_per_expert > max_rows and "hopper" in supported_kernels(problem, device_info):
+        return []
+    kind = tile_kind(problem)
+    if not problem.role.dense:
+        return _suited_to_rows(list(MOE_TILES[kind].values()), problem)
+    return _suited_to_rows(DENSE_TILES[kind], problem)
 
 
 def _suited_to_rows(configs: list[GemmConfig], problem: GemmProblem) -> list[GemmConfig]:

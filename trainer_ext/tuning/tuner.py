@@ -1,39 +1,32 @@
 """Measure the candidate configs for a model's layers, and keep the winners in the user's tile tables."""
 
-import math
-import multiprocessing
 import statistics
-from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from tqdm.auto import tqdm
 from triton.runtime.errors import OutOfResources
 
 from ..kernels.gemm.config import GemmConfig, GemmProblem, GemmRole, Kernel, LayerShape
 from ..kernels.gemm.heuristic import heuristic_kernel, supported_kernels
-from ..kernels.gemm.hopper.support import MIN_BLOCK_E
 from ..kernels.gemm.selector import GemmSelector, has_tables
 from ..kernels.gemm.tables import TableEntry, file_name, read_table, table_entry, write_table
 from ..kernels.operands import DeviceInfo
 from ..log import log_once, logger
-from ..platforms.memory import free_memory
+from ..platforms.memory import release_cached_memory
 from ..platforms.versions import versions
 from .benchmark import GemmBenchmark
 from .candidates import LORA_RANK, candidate_configs, roles_to_tune
 from .layer import Layer
+from .precompile import CompileJob, compiled_in_order
+from .timer import Timer
 
 # The heuristic's kernel, and each kernel's default tile, are kept unless another is this much faster. Less is noise.
 MIN_GAIN = 0.02
-# What a compiling process is allowed of the host's memory, and of the GPU's.
-WORKER_BYTES = 3 * 2**30
-MAX_WORKERS = 16
 
 
 class Measurement(NamedTuple):
@@ -140,105 +133,83 @@ def tune(tables: list[Table], device: torch.device, quick: bool = False) -> None
     A GEMM is saved once all its sizes are measured. Saved sooner, a small batch's tile would be taken for large ones.
     """
     work = [(table, role, sizes) for table in tables for role, sizes in table.missing(quick).items()]
-    jobs = (
-        _CompileJob(_small_equivalent(table.layer), role, table.device_info, device, config)
-        for table, role, measurements in work
-        for measurement in measurements
-        for config in measurement.candidates
-    )
-    _compile_in_parallel(list(dict.fromkeys(jobs)), device)
-    for table, role, measurements in tqdm(work, "Measuring", unit="GEMM", leave=False):
-        benchmark = GemmBenchmark(table.layer, role, table.device_info, device)
-        table.save(role, [entry for measurement in measurements for entry in _measure(benchmark, measurement)])
-        del benchmark  # Free these weights before the next are made.
+    with compiled_in_order([_compile_jobs(*gemm) for gemm in work], device) as compiled:
+        timer = Timer(device)
+        for index in tqdm(compiled, "Tuning", len(work), leave=False, unit="GEMM"):
+            table, role, measurements = work[index]
+            table.save(role, _measure_gemm(table, role, measurements, timer))
+            release_cached_memory(device)  # A graph's capture cannot take memory back from the cache.
+
+
+def _compile_jobs(table: Table, role: GemmRole, measurements: list[Measurement]) -> list[CompileJob]:
+    token_counts: dict[GemmConfig, list[int]] = {}
+    for measurement in measurements:
+        for config in measurement.candidates:
+            token_counts.setdefault(config, []).append(measurement.num_tokens)
+    return [
+        CompileJob(table.layer, role, table.device_info, config, tuple(counts))
+        for config, counts in token_counts.items()
+    ]
+
+
+def _measure_gemm(table: Table, role: GemmRole, measurements: list[Measurement], timer: Timer) -> list[TableEntry]:
+    benchmark = GemmBenchmark(table.layer, role, table.device_info, timer.device)
+    launches = cache(partial(_launches, benchmark))
+    return [entry for measurement in measurements for entry in _measure(benchmark, measurement, launches, timer)]
 
 
 def _rows_per_expert(problem: GemmProblem) -> float:
     return problem.m / problem.weight_shape[0]
 
 
-def _measure(benchmark: GemmBenchmark, measurement: Measurement) -> list[TableEntry]:
-    """Time each candidate, and return an entry for each kernel, best first."""
+def _measure(
+    benchmark: GemmBenchmark, measurement: Measurement, launches: Callable[[GemmConfig], bool], timer: Timer
+) -> list[TableEntry]:
+    """Time the candidates, and return an entry for each kernel's fastest correct one, best first."""
     problem = measurement.problem
     benchmark.make_inputs(measurement.num_tokens)
-    times = {config: _time_us(benchmark, config) for config in measurement.candidates}
     default_kernel = heuristic_kernel(problem, benchmark.device_info)
-    defaults = {config.kernel: config for config in reversed(times)}
-    for kernel, default in list(defaults.items()):
-        if math.isinf(times[default]):
-            if kernel == default_kernel:
-                raise RuntimeError(
-                    f"The default config {default} fails in the GEMM {problem.role.name} of {benchmark.layer}."
-                    " Please report it."
-                )
-            del defaults[kernel]  # A kernel that fails on this problem is not trusted with another tile.
+    defaults: dict[Kernel, GemmConfig] = {}
+    for kernel, default in {config.kernel: config for config in reversed(measurement.candidates)}.items():
+        # A kernel that fails on this problem is not trusted with another tile.
+        if launches(default) and _is_correct(benchmark, default):
+            defaults[kernel] = default
+        elif kernel == default_kernel:
+            raise RuntimeError(
+                f"The default config {default} fails in the GEMM {problem.role.name} of {benchmark.layer}."
+                " Please report it."
+            )
+    configs = [config for config in measurement.candidates if config.kernel in defaults and launches(config)]
+    times = benchmark.times_us(configs, timer)
 
     def handicapped(config: GemmConfig, is_default: bool) -> float:
         return times[config] * (1 - MIN_GAIN if is_default else 1)
 
-    winners = []
-    for kernel in defaults:
-        configs = [config for config in times if config.kernel == kernel]
-        winners.append(min(configs, key=lambda config: handicapped(config, config in defaults.values())))
-    winners.sort(key=lambda config: handicapped(config, config.kernel == default_kernel))
+    best: dict[Kernel, GemmConfig] = {}
+    for config in sorted(configs, key=lambda config: handicapped(config, config in defaults.values())):
+        if config.kernel not in best and (config in defaults.values() or _is_correct(benchmark, config)):
+            best[config.kernel] = config
+    winners = sorted(best.values(), key=lambda config: handicapped(config, config.kernel == default_kernel))
     rows_per_expert = _rows_per_expert(problem)
     return [table_entry(rows_per_expert, config, times[config], times[defaults[config.kernel]]) for config in winners]
 
 
-def _time_us(benchmark: GemmBenchmark, config: GemmConfig) -> float:
-    """Return a config's time, or infinity if it does not compile, fit or give the right result."""
-    try:
-        if benchmark.is_correct(config):
-            return benchmark.time_us(config)
+def _is_correct(benchmark: GemmBenchmark, config: GemmConfig) -> bool:
+    correct = benchmark.is_correct(config)
+    if not correct:
         log_once(f"{config} gives a wrong result on this device, and is left out.")
+    return correct
+
+
+def _launches(benchmark: GemmBenchmark, config: GemmConfig) -> bool:
+    """Run a config once, and return whether it compiles and fits."""
+    try:
+        benchmark.run(config).fill_(torch.nan)  # A later check may get this memory.
+        return True
     except OutOfResources:
         pass
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except RuntimeError as error:
         log_once(f"Triton cannot compile {config} for this device, so it is left out: {error}")
-    return math.inf
-
-
-class _CompileJob(NamedTuple):
-    layer: Layer
-    role: GemmRole
-    device_info: DeviceInfo
-    device: torch.device
-    config: GemmConfig
-
-
-def _compile_in_parallel(jobs: list[_CompileJob], device: torch.device) -> None:
-    """Fill Triton's disk cache from several processes, because compiling takes far longer than measuring."""
-    workers_that_fit = min(free_memory(device), psutil.virtual_memory().available) // WORKER_BYTES
-    workers = min(len(jobs), workers_that_fit, psutil.cpu_count() or 1, MAX_WORKERS)
-    if workers > 1:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            for _ in tqdm(pool.map(_compile, jobs), "Compiling", len(jobs), leave=False, unit="kernel"):
-                pass
-
-
-def _small_equivalent(layer: Layer) -> Layer:
-    """Return a small layer that compiles the same kernels. Triton builds one for all sizes that are multiples of 16."""
-
-    def reduced(size: int) -> int:
-        # The period is 16 scale blocks. A short K is avoided, as it changes the Hopper kernel's pipeline.
-        return size if size < 1024 else 1024 + (size - 1024) % 2048
-
-    shape = layer.shape
-    num_experts = shape.num_experts
-    if 16 < num_experts <= MIN_BLOCK_E:
-        num_experts = 16 + num_experts % 16
-    shape = replace(shape, num_experts=num_experts, n=reduced(shape.n), k=reduced(shape.k))
-    return replace(layer, shape=shape, hidden=reduced(layer.hidden), top_k=1)
-
-
-_cached_benchmark = lru_cache(maxsize=1)(GemmBenchmark)
-
-
-def _compile(job: _CompileJob) -> None:
-    """Run one config once, in a worker. A failure is met again, and reported, when the config is measured."""
-    with torch.accelerator.device_index(job.device.index), suppress(OutOfResources, RuntimeError):
-        benchmark = _cached_benchmark(job.layer, job.role, job.device_info, job.device, copies=1)
-        benchmark.make_inputs(num_tokens=16)
-        benchmark.run(job.config)
+    return False

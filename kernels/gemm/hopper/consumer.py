@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from . import fp4
 from .epilogue import store_swapped, store_unswapped
+from .fp4_decode import mma_by_runs
 from .pipeline import (
     NUM_CONSUMERS,
     PipelineState,
@@ -78,7 +79,7 @@ def _run_tile_swapped(
 ):
     """Compute and store ROWS rows by CONSUMER_N columns with swap-AB. Returns the pipeline's next state."""
     CONSUMER_N: gl.constexpr = FLAGS.CONSUMER_N
-    # See `_dequantize_fp8`.
+    # See `dequantize_fp8`.
     EVEN_FIRST: gl.constexpr = FLAGS.TRANSPOSED and FLAGS.WEIGHT_FORMAT == "fp8"
     acc_layout: gl.constexpr = accumulator_layout(ROWS, 32 if FLAGS.W8A8 else 16)
     K = sizes.K
@@ -95,7 +96,9 @@ def _run_tile_swapped(
         stage = state.stage
         mbarrier.wait(pipeline.full.index(stage), state.phase)
         w = pipeline.weight.index(NUM_CONSUMERS * stage + CONSUMER)
-        x = pipeline.x.index(stage).slice(0, ROWS).permute((1, 0))
+        x = pipeline.x.index(stage)
+        if not FLAGS.BY_RUNS:
+            x = x.slice(0, ROWS).permute((1, 0))
         if FLAGS.W8A8:
             # Each K step has scales of its own, and so its own product. They are loaded while the WGMMA runs.
             unscaled = hopper.warpgroup_mma(w, x, gl.zeros_like(acc), use_acc=False, is_async=True)
@@ -104,6 +107,10 @@ def _run_tile_swapped(
             x_scale = pipeline.x_scale.index(stage).slice(0, ROWS).load(gl.SliceLayout(0, acc_layout))
             scale = w_scale * x_scale[None, :]
             unscaled = hopper.warpgroup_mma_wait(0, [unscaled])
+        elif FLAGS.BY_RUNS:
+            w_scale = pipeline.weight_scale.index(NUM_CONSUMERS * stage + CONSUMER)
+            global_scale = _global_scale(global_scales, columns, sizes, FLAGS)
+            acc = mma_by_runs(acc, w, w_scale, global_scale, x, K, FLAGS.WEIGHT_FORMAT)
         elif FLAGS.WEIGHT_FORMAT != "plain":
             w_scale = pipeline.weight_scale.index(NUM_CONSUMERS * stage + CONSUMER)
             acc = _dequantizing_mma(acc, w, w_scale, global_scales, x, columns, k_start, sizes, FLAGS)
@@ -145,6 +152,15 @@ def _load_global_scales(buffer):
 
 
 @gluon.jit
+def _global_scale(global_scales, stored_rows, sizes, FLAGS: gl.constexpr):
+    """Return the global scale of each of the weight's `stored_rows`. Only NVFP4 has one."""
+    scale = 1.0
+    if FLAGS.WEIGHT_FORMAT == "nvfp4":
+        scale = gl.where(stored_rows < sizes.part_rows, global_scales[0], global_scales[1])
+    return scale
+
+
+@gluon.jit
 def _expand_lora(acc, pipeline, slot, CONSUMER: gl.constexpr, FLAGS: gl.constexpr):
     """Add one block of ranks of the LoRA expand to a swap-AB accumulator."""
     b, shrunk = lora_buffers(pipeline, slot, CONSUMER, FLAGS)
@@ -172,12 +188,9 @@ def _dequantizing_mma(acc, w, w_scale, global_scales, x, columns, k_start, sizes
     acc_layout: gl.constexpr = acc.type.layout
     layout: gl.constexpr = gl.DotOperandLayout(0, acc_layout, 2)
     for start in gl.static_range(0, FLAGS.BLOCK_K, LENGTH):
-        global_scale = 1.0
-        if FORMAT == "nvfp4":
-            stored_rows = k_start + start if FLAGS.TRANSPOSED else columns
-            global_scale = gl.where(stored_rows < sizes.part_rows, global_scales[0], global_scales[1])
+        global_scale = _global_scale(global_scales, k_start + start if FLAGS.TRANSPOSED else columns, sizes, FLAGS)
         if FORMAT == "fp8":
-            operand = _dequantize_fp8(
+            operand = dequantize_fp8(
                 w.slice(start, LENGTH, 0 if FLAGS.TRANSPOSED else 1), w_scale, acc_layout, FLAGS.TRANSPOSED
             )
         elif FLAGS.TRANSPOSED:
@@ -193,7 +206,7 @@ def _dequantizing_mma(acc, w, w_scale, global_scales, x, columns, k_start, sizes
 
 
 @gluon.jit
-def _dequantize_fp8(w, w_scale, acc_layout: gl.constexpr, TRANSPOSED: gl.constexpr):
+def dequantize_fp8(w, w_scale, acc_layout: gl.constexpr, TRANSPOSED: gl.constexpr):
     """Load an FP8 weight tile from shared memory into registers, as WGMMA's first operand in bf16.
 
     Shared memory transposes only 16 bits at a time. So a TRANSPOSED tile is held as int16 pairs of columns, and the

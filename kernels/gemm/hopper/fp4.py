@@ -117,11 +117,13 @@ def _load_mxfp4_scales(w_scale, K, operand, START: gl.constexpr):
 
 
 @gluon.constexpr_function
-def _shuffle_layout(rows, groups):
+def _shuffle_layout(rows, groups, num_warps):
     """Return the layout of [rows, groups, the four threads of a row], in which rows 8 apart share a register."""
-    registers = [[8, 0, 0]] + [[0, group, 0] for group in (1, 2) if group < groups] + [[64, 0, 0]] * (rows // 128)
+    warps = [[16 * warp, 0, 0] for warp in (1, 2, 4) if warp < num_warps]
+    registers = [[8, 0, 0]] + [[0, group, 0] for group in (1, 2) if group < groups]
+    registers += [[64, 0, 0]] * (rows // (32 * num_warps))
     lanes = [[0, 0, 1], [0, 0, 2], [1, 0, 0], [2, 0, 0], [4, 0, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0, 0], [32, 0, 0]], [], [rows, groups, 4])
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, groups, 4])
 
 
 @gluon.jit
@@ -129,7 +131,7 @@ def _load_nvfp4_scales(w_scale, global_scale, operand, START: gl.constexpr):
     """Return each element's scale. Each of a row's four threads converts one scale, and they exchange them."""
     ROWS: gl.constexpr = operand.shape[0]
     GROUPS: gl.constexpr = operand.shape[1] // 16
-    layout: gl.constexpr = _shuffle_layout(ROWS, GROUPS)
+    layout: gl.constexpr = _shuffle_layout(ROWS, GROUPS, gl.num_warps())
     own = gl.full([ROWS, 4], 0, gl.int32, gl.SliceLayout(1, layout))
     global_scale = gl.convert_layout(global_scale, gl.SliceLayout(1, own.type.layout), assert_trivial=True)[:, None]
     rows, threads = _indices(own)
@@ -150,6 +152,14 @@ def _load_nvfp4_scales(w_scale, global_scale, operand, START: gl.constexpr):
 
 
 @gluon.jit
+def _dequantize_bytes(words, scales):
+    """Return each element's value, given the word that holds it and its scale."""
+    _, columns = _indices(words)
+    args = [words, FIRST_BYTE + NEXT_BYTE * ((columns >> 1) & 3), scales]
+    return gl.inline_asm_elementwise(DEQUANTIZE_BYTE, "=r,r,r,r,r,r", args, gl.bfloat16, is_pure=True, pack=2)
+
+
+@gluon.jit
 def dequantize(
     w, w_scale, global_scale, K, START: gl.constexpr, LENGTH: gl.constexpr, layout: gl.constexpr, FORMAT: gl.constexpr
 ):
@@ -165,11 +175,20 @@ def dequantize(
         scales = _load_nvfp4_scales(w_scale, global_scale, operand, START)
     else:
         scales = _load_mxfp4_scales(w_scale, K, operand, START)
-    words = _load_repeated(w.slice(START // 8, LENGTH // 8, 1), operand, 1)
-    _, columns = _indices(operand)
-    args = [words, FIRST_BYTE + NEXT_BYTE * ((columns >> 1) & 3), scales]
-    values = gl.inline_asm_elementwise(DEQUANTIZE_BYTE, "=r,r,r,r,r,r", args, gl.bfloat16, is_pure=True, pack=2)
+    values = _dequantize_bytes(_load_repeated(w.slice(START // 8, LENGTH // 8, 1), operand, 1), scales)
     return gl.convert_layout(values, layout, assert_trivial=True)
+
+
+@gluon.jit
+def dequantize_runs(w, w_scale, global_scale, K, like, FORMAT: gl.constexpr):
+    """Return a whole tile in bf16, in the layout of `like`, which gives each thread runs of WORD_COLUMNS."""
+    GROUP_SIZE: gl.constexpr = 16 if FORMAT == "nvfp4" else 32
+    groups = _one_for_each_group(like, like.shape[1] // GROUP_SIZE, 1)
+    rows, group = _indices(groups)
+    if FORMAT == "nvfp4":
+        global_scale = gl.convert_layout(global_scale, gl.SliceLayout(1, groups.type.layout), True)[:, None]
+    scales = _convert_scales(_load_repeated(w_scale, groups, 1), rows, group * GROUP_SIZE, global_scale, K, FORMAT)
+    return _dequantize_bytes(_load_repeated(w, like, 1), _repeat(scales, like, 1))
 
 
 @gluon.jit

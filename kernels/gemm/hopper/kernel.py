@@ -1,6 +1,7 @@
 """A persistent, warp-specialized grouped GEMM for Hopper, with TMA and WGMMA, in Triton's Gluon dialect.
 
-It computes what `grouped.py` does, for the cases in `support.py`. Each SM runs one program of three warpgroups.
+It computes what `grouped.py` does, for the cases in `support.py`. Each SM runs one program of three warpgroups,
+or two with the smallest tiles.
 The producer takes tile after tile and keeps a shared-memory pipeline full, across the ends of tiles. The two consumers
 each take half of a tile's columns, so one keeps the tensor cores busy while the other dequantizes, scales or stores.
 """
@@ -28,6 +29,7 @@ from ..config import GemmConfig
 from .consumer import consumer
 from .epilogue import MAX_STAGED_ROWS, Outputs
 from .fp4 import WORD_COLUMNS
+from .fp4_decode import RUN
 from .pipeline import (
     NUM_CONSUMERS,
     SCALE_BLOCK,
@@ -39,7 +41,15 @@ from .pipeline import (
     mma_shared_layout,
 )
 from .producer import Inputs, Routing, producer
-from .support import MAX_SLOT_RANK, MIN_BLOCK_E, has_aligned_sizes, has_hopper_layout, is_ragged
+from .support import (
+    MAX_SLOT_RANK,
+    MIN_BLOCK_E,
+    has_aligned_sizes,
+    has_hopper_layout,
+    is_ragged,
+    programs_per_sm,
+    reorders_k,
+)
 
 # Allowed for what the compiler allocates besides our buffers.
 SHARED_MEMORY_MARGIN = 256
@@ -62,6 +72,10 @@ LARGE_TILE_REGISTERS = RegisterBudget(at_launch=168, consumer=208, producer=88)
 # 384 * 112 = 43,008, which leaves room on the SM for the kernel that overlaps this one under PDL.
 SMALL_TILE_REGISTERS = RegisterBudget(at_launch=112, consumer=128, producer=80)
 MAX_SMALL_TILE_BLOCK_M = 32
+# For two programs on an SM, by BLOCK_M.
+HALF_SM_REGISTERS = {16: RegisterBudget(72, 72, 72), 32: RegisterBudget(80, 80, 80)}
+# What the driver takes of an SM's shared memory for each further program.
+RESERVED_SHARED_MEMORY = 1024
 SWIGLU = Activation()
 # The type in which a weight is copied, by format and transposition. Shared memory transposes 16 bits at a time.
 COPY_DTYPES = {
@@ -131,6 +145,7 @@ def _hopper_gemm_kernel(
     BLOCK_N: gl.constexpr,
     BLOCK_K: gl.constexpr,
     DEQUANTIZE_K: gl.constexpr,
+    BY_RUNS: gl.constexpr,
     BLOCK_R: gl.constexpr,
     BLOCK_E: gl.constexpr,
     NUM_STAGES: gl.constexpr,
@@ -141,8 +156,8 @@ def _hopper_gemm_kernel(
 ):
     """Compute `activation(x @ weight[e].T + lora_shrunk @ lora_b[e] + bias[e])` for the rows of each expert e.
 
-    Grid: (at most one program for each SM,). A program starts on the tile of its own number, of BLOCK_M rows by BLOCK_N
-    columns. It takes the next ones from the tile counter or, in a dense layer, by striding.
+    Grid: (no more programs than run at once,). A program starts on the tile of its own number, of BLOCK_M rows by
+    BLOCK_N columns. It takes the next ones from the tile counter or, in a dense layer, by striding.
     Synchronization: the warpgroups meet only at the barriers of `Pipeline`.
     PDL: waits at the start. With LoRA it overlaps the shrink, and the producer waits just before it loads that result.
     """
@@ -161,6 +176,7 @@ def _hopper_gemm_kernel(
         CONSUMER_N=CONSUMER_N,
         BLOCK_K=BLOCK_K,
         DEQUANTIZE_K=DEQUANTIZE_K,
+        BY_RUNS=BY_RUNS,
         NUM_STAGES=NUM_STAGES,
         LORA_SLOTS=LORA_SLOTS,
         LORA_STEPS=LORA_STEPS,
@@ -171,11 +187,12 @@ def _hopper_gemm_kernel(
     BOX_COLUMNS: gl.constexpr = weight_desc.block_shape[2]
     x_dtype: gl.constexpr = x_ptr.dtype.element_ty
     weight_layout: gl.constexpr = mma_shared_layout(BOX_COLUMNS, weight_desc.dtype.primitive_bitwidth)
-    x_layout: gl.constexpr = mma_shared_layout(BLOCK_K, x_dtype.primitive_bitwidth)
+    X_COLUMNS: gl.constexpr = RUN if BY_RUNS else BLOCK_K
+    x_layout: gl.constexpr = mma_shared_layout(X_COLUMNS, x_dtype.primitive_bitwidth)
     weight = gl.allocate_shared_memory(
         weight_desc.dtype, [NUM_CONSUMERS * NUM_STAGES, BOX_ROWS, BOX_COLUMNS], weight_layout
     )
-    x = gl.allocate_shared_memory(x_dtype, [NUM_STAGES, BLOCK_M, BLOCK_K], x_layout)
+    x = gl.allocate_shared_memory(x_dtype, [NUM_STAGES, BLOCK_M * BLOCK_K // X_COLUMNS, X_COLUMNS], x_layout)
     full = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
     tile_info = gl.allocate_shared_memory(gl.int32, [NUM_STAGES, 4], UNSWIZZLED)
@@ -263,6 +280,15 @@ def _pipeline_depth(
     return PipelineDepth(num_stages, block_r, lora_slots, lora_steps)
 
 
+def _dequantize_k(config: GemmConfig, format: str) -> int:
+    """Return how much of a stage's K is dequantized at a time: less where registers are short."""
+    if WEIGHT_BITS[format] == 4:
+        return 32 if config.block_n == 256 else 64
+    if (config.block_m, config.block_n, config.block_k) == (128, 256, 128):
+        return 32
+    return 64 if programs_per_sm(config) == 2 else config.block_k
+
+
 @dataclass(frozen=True)
 class _Address:
     """All that a TMA descriptor asks of a tensor. Unlike a tensor, it keeps no memory alive in the cache below."""
@@ -346,13 +372,17 @@ def hopper_gemm(
     elif weight.format == "mxfp4" and not transposed:
         assert config.block_k % (2 * WORD_COLUMNS.value) == 0, "A K step would start within a word of scales"
 
-    depth = _pipeline_depth(config, k, WEIGHT_BITS[weight.format], x_data.itemsize, rank, device_info.shared_memory)
+    programs = programs_per_sm(config)
+    shared_memory = device_info.shared_memory
     registers = SMALL_TILE_REGISTERS if config.block_m <= MAX_SMALL_TILE_BLOCK_M else LARGE_TILE_REGISTERS
-    dequantize_k = config.block_k
-    if WEIGHT_BITS[weight.format] == 4:
-        dequantize_k = 32 if config.block_n == 256 else 64
+    min_block_m = max(16, config.block_m // 4)
+    if programs == 2:
+        shared_memory = (shared_memory - RESERVED_SHARED_MEMORY) // 2
+        registers = HALF_SM_REGISTERS[config.block_m]
+        min_block_m = 8
+    depth = _pipeline_depth(config, k, WEIGHT_BITS[weight.format], x_data.itemsize, rank, shared_memory)
     max_tiles = max_m_tiles(m, config.block_m, sorted_tokens) * cdiv(n, config.block_n)
-    launch(_hopper_gemm_kernel, min(max_tiles, device_info.num_sms))(
+    launch(_hopper_gemm_kernel, min(max_tiles, programs * device_info.num_sms))(
         weight_desc=_weight_descriptor(
             data.data_ptr(), weight.shape, weight.format, activation.parts, transposed, config.block_n, config.block_k
         ),
@@ -384,10 +414,11 @@ def hopper_gemm(
         RANK=rank,
         BLOCK_M=config.block_m,
         # Every expert ends in a partly filled tile. A dense layer has one, which is not worth more main loops.
-        MIN_BLOCK_M=max(16, config.block_m // 4) if sorted_tokens else config.block_m,
+        MIN_BLOCK_M=min_block_m if sorted_tokens else config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
-        DEQUANTIZE_K=dequantize_k,
+        DEQUANTIZE_K=_dequantize_k(config, weight.format),
+        BY_RUNS=reorders_k(config),
         BLOCK_R=depth.block_r,
         BLOCK_E=max(MIN_BLOCK_E, next_power_of_2(num_experts)),
         NUM_STAGES=depth.num_stages,

@@ -4,14 +4,16 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 NUM_CONSUMERS = gl.constexpr(2)
 # An FP8 weight has a scale for each block of this many rows and columns, and W8A8's x for this many columns of a row.
 SCALE_BLOCK = gl.constexpr(128)
 
-# Synchronizes the calling warpgroup only. Renamed after Triton 3.6.
+# Both were renamed after Triton 3.6. Under warp specialization, the barrier is for the calling warpgroup only.
 warpgroup_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class Flags(NamedTuple):
@@ -30,6 +32,7 @@ class Flags(NamedTuple):
     CONSUMER_N: gl.constexpr  # One consumer's columns: half of a tile's.
     BLOCK_K: gl.constexpr
     DEQUANTIZE_K: gl.constexpr  # How much of a stage's K is dequantized at a time.
+    BY_RUNS: gl.constexpr  # The main loop is that of `fp4_decode.py`.
     NUM_STAGES: gl.constexpr
     LORA_SLOTS: gl.constexpr  # See `Pipeline`. With LoRA, one of these two is 0, and without it both are.
     LORA_STEPS: gl.constexpr
@@ -54,7 +57,7 @@ class Pipeline(NamedTuple):
     """
 
     weight: gl.shared_memory_descriptor  # For each consumer, [CONSUMER_N, BLOCK_K] or its transpose.
-    x: gl.shared_memory_descriptor  # [BLOCK_M, BLOCK_K]
+    x: gl.shared_memory_descriptor  # [BLOCK_M, BLOCK_K], or BY_RUNS a row for each run of K.
     tile_info: gl.shared_memory_descriptor  # Four int32: the Tile, in the stage of its first K step.
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
@@ -129,6 +132,14 @@ def consumer_columns(n_tile, consumer, lanes, N, FLAGS: gl.constexpr):
         if FLAGS.RAGGED:
             columns = gl.where(columns < N, columns, lanes % 8)
     return columns
+
+
+@gluon.jit
+def scale_row(row, part_rows):
+    """Return a stored row's row of FP8 scales. The second part starts a block, even if the first ends within one."""
+    return (
+        gl.where(row < part_rows, row, row - part_rows + gl.cdiv(part_rows, SCALE_BLOCK) * SCALE_BLOCK) // SCALE_BLOCK
+    )
 
 
 @gluon.jit

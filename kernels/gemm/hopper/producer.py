@@ -19,8 +19,10 @@ from .pipeline import (
     advance,
     coalesced_layout,
     consumer_columns,
+    cp_async,
     gdc_wait,
     lora_buffers,
+    scale_row,
     warpgroup_barrier,
 )
 
@@ -28,8 +30,7 @@ from .pipeline import (
 GROUP_M = gl.constexpr(8)
 # A vector with one element for each thread.
 VECTOR_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-# Both were renamed after Triton 3.6.
-_cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+# Renamed after Triton 3.6.
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
@@ -68,17 +69,8 @@ def _count_blocks(size, BLOCK: gl.constexpr, FLAGS: gl.constexpr):
 
 
 @gluon.jit
-def _scale_row(row, part_rows):
-    """Return the row of scales for a stored row. The second part starts a block, even if the first ends within one."""
-    return (
-        gl.where(row < part_rows, row, row - part_rows + gl.cdiv(part_rows, SCALE_BLOCK) * SCALE_BLOCK) // SCALE_BLOCK
-    )
-
-
-@gluon.jit
-def _input_rows(sorted_ids_ptr, top_k, tile, BLOCK_M: gl.constexpr, layout: gl.constexpr):
-    """Return the input row for each row of a tile, and their mask. With `sorted_ids_ptr`, they are tokens."""
-    lanes = gl.arange(0, BLOCK_M, layout)
+def _input_rows(sorted_ids_ptr, top_k, tile, lanes):
+    """Return the input row for each of a tile's `lanes`, and their mask. With `sorted_ids_ptr`, they are tokens."""
     rows = tile.first_row + gl.minimum(lanes, tile.num_rows - 1)
     if sorted_ids_ptr is not None:
         rows = gl.load(sorted_ids_ptr + rows) // top_k
@@ -104,9 +96,9 @@ def _load_weight(pipeline, weight_desc, stage, expert, n_tile, k_start, FLAGS: g
 @gluon.jit
 def _ragged_scale_offsets(expert, row, column, num_rows, num_columns, part_rows):
     """Return where the scale of a stored row and column is, in a weight whose last blocks may be partial."""
-    scale_rows = _scale_row(num_rows - 1, part_rows) + 1
+    scale_rows = scale_row(num_rows - 1, part_rows) + 1
     scale_columns = gl.cdiv(num_columns, SCALE_BLOCK)
-    return (expert * scale_rows + _scale_row(row, part_rows)) * scale_columns + column // SCALE_BLOCK
+    return (expert * scale_rows + scale_row(row, part_rows)) * scale_columns + column // SCALE_BLOCK
 
 
 @gluon.jit
@@ -129,7 +121,7 @@ def _load_fp8_scales(pipeline, inputs, stage, expert, n_tile, k_start, sizes, FL
             else:
                 offsets = n_blocks * (K // SCALE_BLOCK) + k_start // SCALE_BLOCK
             offsets += expert * (N // SCALE_BLOCK) * (K // SCALE_BLOCK)
-        _cp_async(pipeline.weight_scale.index(NUM_CONSUMERS * stage + consumer), inputs.weight_scale_ptr + offsets)
+        cp_async(pipeline.weight_scale.index(NUM_CONSUMERS * stage + consumer), inputs.weight_scale_ptr + offsets)
 
 
 @gluon.jit
@@ -155,9 +147,9 @@ def _load_fp4_scales(pipeline, inputs, stage, tile, k_start, sizes, FLAGS: gl.co
         buffer = pipeline.weight_scale.index(NUM_CONSUMERS * stage + consumer)
         ptrs = inputs.weight_scale_ptr.to(gl.pointer_type(gl.int32)) + offsets
         if FLAGS.RAGGED:
-            _cp_async(buffer, ptrs, (rows < num_rows) & (words < num_words))
+            cp_async(buffer, ptrs, (rows < num_rows) & (words < num_words))
         else:
-            _cp_async(buffer, ptrs)
+            cp_async(buffer, ptrs)
 
 
 @gluon.jit
@@ -169,7 +161,7 @@ def _start_tile(pipeline, inputs, stage, tile, sizes, FLAGS: gl.constexpr):
     if FLAGS.WEIGHT_FORMAT == "nvfp4":
         parts = gl.where(sizes.part_rows < (sizes.K if FLAGS.TRANSPOSED else sizes.N), 2, 1)
         part = gl.minimum(gl.arange(0, 2, VECTOR_LAYOUT), parts - 1)
-        _cp_async(pipeline.global_scale.index(stage), inputs.global_scale_ptr + tile.expert * parts + part)
+        cp_async(pipeline.global_scale.index(stage), inputs.global_scale_ptr + tile.expert * parts + part)
 
 
 @gluon.jit
@@ -184,14 +176,14 @@ def _load_lora(pipeline, inputs, slot, tile, first_rank, N, RANK: gl.constexpr, 
         columns = gl.max_contiguous(gl.multiple_of(columns, 8), 8)[None, :]  # For copies of 16 bytes.
         b_ptrs = inputs.lora_b_ptr + tile.expert.to(gl.int64) * RANK * N + ranks * N + columns
         b, shrunk = lora_buffers(pipeline, slot, consumer, FLAGS)
-        _cp_async(b, b_ptrs, ranks < RANK)
+        cp_async(b, b_ptrs, ranks < RANK)
     shrunk_layout: gl.constexpr = coalesced_layout(BLOCK_R, 16)
-    rows, row_mask = _input_rows(None, 1, tile, FLAGS.BLOCK_M, gl.SliceLayout(1, shrunk_layout))
+    rows, row_mask = _input_rows(None, 1, tile, gl.arange(0, FLAGS.BLOCK_M, gl.SliceLayout(1, shrunk_layout)))
     ranks = first_rank + gl.arange(0, BLOCK_R, gl.SliceLayout(0, shrunk_layout))[None, :]
     shrunk_ptrs = inputs.lora_shrunk_ptr + rows[:, None] * RANK + ranks
     mask = row_mask[:, None] & (ranks < RANK)
     if RANK % 2 == 0:
-        _cp_async(shrunk, shrunk_ptrs, mask)
+        cp_async(shrunk, shrunk_ptrs, mask)
     else:
         # `cp.async` needs rows that are aligned to 4 bytes. The stage's barrier does not track a plain store, so all
         # of it must be visible to WGMMA before any thread arrives.
@@ -237,7 +229,9 @@ def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.c
     GROUPED: gl.constexpr = routing.expert_offsets_ptr is not None
     N = sizes.N
     K = sizes.K
-    x_layout: gl.constexpr = coalesced_layout(BLOCK_K, pipeline.x.dtype.primitive_bitwidth)
+    X_COLUMNS: gl.constexpr = pipeline.x.shape[2]
+    RUNS: gl.constexpr = BLOCK_K // X_COLUMNS  # The rows of the buffer that one of x takes.
+    x_layout: gl.constexpr = coalesced_layout(X_COLUMNS, pipeline.x.dtype.primitive_bitwidth)
     num_n_tiles = _count_blocks(N, NUM_CONSUMERS * FLAGS.CONSUMER_N, FLAGS)
     num_tiles = gl.cdiv(routing.M, BLOCK_M) * num_n_tiles
     if GROUPED:
@@ -264,13 +258,16 @@ def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.c
         else:
             expert = gl.to_tensor(0)
             tile = _locate_tile(tile_id, expert, 0, routing.M, num_n_tiles, BLOCK_M)
-        x_rows, row_mask = _input_rows(
-            routing.sorted_ids_ptr, routing.top_k, tile, BLOCK_M, gl.SliceLayout(1, x_layout)
-        )
-        offs_k = gl.arange(0, BLOCK_K, gl.SliceLayout(0, x_layout))[None, :]
+        lanes = gl.arange(0, BLOCK_M * RUNS, gl.SliceLayout(1, x_layout))
+        x_rows, row_mask = _input_rows(routing.sorted_ids_ptr, routing.top_k, tile, lanes // RUNS)
+        offs_k = gl.arange(0, X_COLUMNS, gl.SliceLayout(0, x_layout))[None, :]
+        if RUNS > 1:
+            offs_k += (lanes % RUNS * X_COLUMNS)[:, None]
         x_ptrs = inputs.x_ptr + x_rows[:, None] * K + offs_k
         if FLAGS.W8A8:
-            scale_rows, _ = _input_rows(routing.sorted_ids_ptr, routing.top_k, tile, BLOCK_M, VECTOR_LAYOUT)
+            scale_rows, _ = _input_rows(
+                routing.sorted_ids_ptr, routing.top_k, tile, gl.arange(0, BLOCK_M, VECTOR_LAYOUT)
+            )
             x_scale_ptrs = inputs.x_scale_ptr + scale_rows * _count_blocks(K, SCALE_BLOCK, FLAGS)
 
         for k_start in range(0, K, BLOCK_K):
@@ -282,13 +279,13 @@ def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.c
             x_mask = row_mask[:, None]
             if FLAGS.RAGGED:
                 x_mask = x_mask & (offs_k < K - k_start)  # A masked copy writes zeros.
-            _cp_async(pipeline.x.index(stage), x_ptrs + k_start, x_mask)
+            cp_async(pipeline.x.index(stage), x_ptrs + k_start, x_mask)
             if FLAGS.WEIGHT_FORMAT == "fp8":
                 _load_fp8_scales(pipeline, inputs, stage, expert, tile.n_tile, k_start, sizes, FLAGS)
             elif FLAGS.FP4:
                 _load_fp4_scales(pipeline, inputs, stage, tile, k_start, sizes, FLAGS)
             if FLAGS.W8A8:
-                _cp_async(pipeline.x_scale.index(stage), x_scale_ptrs + k_start // SCALE_BLOCK)
+                cp_async(pipeline.x_scale.index(stage), x_scale_ptrs + k_start // SCALE_BLOCK)
             if FLAGS.LORA_SLOTS > 0 and k_start + BLOCK_K >= K:
                 # The previous kernel is the LoRA shrink. The consumers store only after this stage, and so after this.
                 gdc_wait()

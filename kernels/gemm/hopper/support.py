@@ -76,27 +76,47 @@ def supports_unswapped_tile(problem: GemmProblem) -> bool:
     return not (ragged or interleaved or problem.bias or problem.rank > MAX_SLOT_RANK)
 
 
+def supports_deep_fp8_tile(problem: GemmProblem) -> bool:
+    """Return whether FP8 weights and bf16 activations can take 128 by 256 in whole scale blocks, in three stages."""
+    spans_parts = problem.role.transposed and problem.weight_shape[1] % (problem.parts * 128) != 0
+    return problem.operand_format == "fp8" and problem.rank <= 16 and not spans_parts
+
+
+def programs_per_sm(config: GemmConfig) -> int:
+    """Return how many programs share an SM. With few rows, one has too few warps to hide dequantizing's latencies."""
+    return 2 if config.block_m <= 32 and config.block_n == 128 and config.num_stages <= 3 else 1
+
+
+def reorders_k(config: GemmConfig) -> bool:
+    """Return whether the tile sums K in another order than the rest: see `fp4_decode.py`."""
+    return config.block_k == 256
+
+
 def configs_for(problem: GemmProblem) -> list[GemmConfig]:
     """Return the tiles for a problem that the kernel supports. Its register budgets and layouts allow only these."""
-    large = hopper_config(128, 256, 64, 6)
+    large = [hopper_config(128, 256, 64, 6)]
+    if supports_deep_fp8_tile(problem):
+        large.append(hopper_config(128, 256, 128, 3))
     if problem.role.transposed:
-        return [large]
+        return large
     if problem.weight_format.endswith("fp4"):
         return [
-            hopper_config(32, 128, 256, 4),
+            hopper_config(16, 128, 256, 2),
+            hopper_config(32, 128, 256, 4 if problem.role.dense else 2),
+            hopper_config(32, 128, 128, 3),
             hopper_config(32, 256, 128, 4),
             hopper_config(64, 256, 128, 5),
             hopper_config(128, 256, 128, 4),
         ]
     if problem.weight_format == "plain":
-        return [hopper_config(32, 128, 64, 7), hopper_config(64, 128, 64, 7), large]
+        return [hopper_config(32, 128, 128, 4), hopper_config(32, 128, 64, 7), hopper_config(64, 128, 64, 7), *large]
     configs = [hopper_config(32, 128, 128, 5), hopper_config(64, 128, 128, 5)]
     if problem.role.w8a8:
         configs.append(hopper_config(128, 128, 128, 6))
         if supports_unswapped_tile(problem):
             configs.append(hopper_config(128, 256, 128, 6))
     else:
-        configs += [hopper_config(128, 128, 128, 4), large]
+        configs += [hopper_config(16, 128, 128, 3), hopper_config(128, 128, 128, 4), *large]
         if problem.weight_shape[1] % 256 == 0:
             configs.append(hopper_config(32, 256, 128, 3))
     return configs

@@ -1,3 +1,5 @@
+import torch
+
 from trainer_ext.kernels.gemm.config import LayerShape
 from trainer_ext.kernels.gemm.dispatch import GemmDispatcher
 from trainer_ext.kernels.gemm.selector import GemmSelector
@@ -32,5 +34,11 @@ def launch_kernels(found):
         if found.hopper:
             skinny_gemm(empty(1, HIDDEN), projections, found)
             launch_unsorted_experts(found, format)
+    if found.hopper:
+        from trainer_ext.kernels.gemm.hopper.skinny_mma import router_gemm
+
+        router_gemm(empty(64, HIDDEN), empty(EXPERTS, HIDDEN), None, torch.float32)
+        skinny_gemm(empty(128, HIDDEN), [meta_projection(1, 8192, HIDDEN, "bf16", rank=64)], found)
+        skinny_gemm(empty(64, HIDDEN), [meta_projection(1, 24, HIDDEN, "fp8")], found)
     rope_pending(projected, QKV_WIDTHS, 128, Rotary(empty(64, 64), empty(64, 64)), [None] * 3, found)
     activate_pending(projected, Activation(), found)

@@ -4,15 +4,42 @@ So a program has all its bytes in flight at once, and under PDL it holds them be
 slices of K of its own, so nothing is loaded twice, and the warps meet only to add their sums.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from ...int_math import cdiv
+from ...launch import launch
+from ...operands import Projection, Weight
 from ...quant.quant import WeightPointers, _dequantize_words_ptx, load_fp8_scales
-from ..skinny_tiles import choose, find_projection
+from ..skinny_common import choose, find_projection, new_partials, projection_arguments, scale_block
 from .pipeline import gdc_launch_dependents, gdc_wait
 
 ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+# The values in 16 bytes of a weight.
+RUNS = {"plain": 8, "fp8": 16, "nvfp4": 32, "mxfp4": 32}
+
+
+class RegisterConfig(NamedTuple):
+    block_n: int
+    num_warps: int
+    num_steps: int
+
+
+class RegisterFlags(NamedTuple):
+    """How the kernel loads a weight."""
+
+    WEIGHT_FORMAT: str
+    SCALE_ROWS: int
+    SCALE_COLUMNS: int
+    BLOCK_N: int
+    RUN: int  # The adjacent values of K that a thread takes in a step. They are 16 bytes of the weight.
+    RAGGED: bool  # K ends within a split.
 
 
 @gluon.constexpr_function
@@ -262,3 +289,68 @@ def _register_gemm_kernel(
     rows = gl.convert_layout(rows, gl.SliceLayout(0, out_layout))[None, :]
     out_ptrs = out_ptr + (split * M + rows) * out_width + out_offset + columns[:, None]
     gl.store(out_ptrs, result, (rows < M) & (columns < N)[:, None])
+
+
+def _register_config(k: int, format: str, is_down: bool) -> RegisterConfig:
+    steps = cdiv(k, 16 * RUNS[format])  # With four warps.
+    if is_down and steps <= 3:
+        return RegisterConfig(64, 4, steps)
+    if format == "plain":
+        return RegisterConfig(32, 4 if k <= 2048 else 8, 4)
+    return RegisterConfig(64, 4 if k <= 4096 else 8, 2 if format == "fp8" else 1)
+
+
+def register_gemm(
+    x: Tensor, projections: Sequence[Projection], topk_ids: Tensor | None = None, gather: bool = False
+) -> Tensor:
+    """Return the partial sums, as [splits, M, the sum of the widths]. With `topk_ids`, M counts token-expert pairs."""
+    weight = projections[0].weight
+    config = _register_config(weight.shape[2], weight.format, topk_ids is not None and not gather)
+    block_m = 8 if len(x if topk_ids is None else topk_ids) <= 8 else 16
+    return _launch(x, projections, config, block_m, topk_ids, gather)
+
+
+def router_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return `x @ weight.T + bias` in `dtype`. A router has few columns, so the smallest tiles take all of K."""
+    config = RegisterConfig(block_n=16, num_warps=8, num_steps=cdiv(x.shape[1], 8 * 4 * RUNS["plain"]))
+    projection = Projection(Weight(weight[None]), None, None if bias is None else bias[None])
+    return _launch(x, [projection], config, block_m=8, dtype=dtype)[0]
+
+
+def _launch(
+    x: Tensor,
+    projections: Sequence[Projection],
+    config: RegisterConfig,
+    block_m: int,
+    topk_ids: Tensor | None = None,
+    gather: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    arguments = projection_arguments(projections)
+    widths = arguments["widths"]
+    weight = projections[0].weight
+    num_experts, _, k = weight.shape
+    num_tokens, top_k = (len(x), 1) if topk_ids is None else topk_ids.shape
+    m = num_tokens * top_k
+    run = RUNS[weight.format]
+    k_per_split = config.num_steps * config.num_warps * 4 * run
+    out = new_partials(x, cdiv(k, k_per_split), m, widths, dtype)
+    num_n_blocks = sum(cdiv(n, config.block_n) for n in widths)
+    launch(_register_gemm_kernel, len(out), num_n_blocks, cdiv(m, block_m) if topk_ids is None else m)(
+        x_ptr=x,
+        **arguments,
+        expert_ids_ptr=topk_ids,
+        out_ptr=out,
+        M=m,
+        num_experts=num_experts,
+        stride_scale_expert=0 if weight.scale is None or topk_ids is None else weight.scale.stride(0),
+        K_PER_SPLIT=k_per_split,
+        TOP_K=top_k,
+        GATHER=gather,
+        STRIDE_SCALE_ROW=0 if weight.scale is None else weight.scale.stride(1),
+        BLOCK_M=block_m,
+        FLAGS=RegisterFlags(weight.format, *scale_block(weight), config.block_n, run, k % k_per_split != 0),
+        num_warps=config.num_warps,
+        launch_pdl=True,
+    )
+    return out
