@@ -184,6 +184,9 @@ def fused_add_rms_norm(
     x = output.x if isinstance(output.x, PendingSum) else PendingSum(output.x.contiguous()[None], output.x.dtype)
     total = residual.new_empty(residual.shape)
     out = residual.new_empty(residual.shape)
+    options = _row_options(n, device_info)
+    if device_info.hopper and len(x.partials) > 1 and not x.routing:
+        options["num_warps"] *= 2  # For a skinny GEMM's many loads. Batch invariance has no such sum.
     launch(_add_rms_norm_kernel, residual.numel() // n)(
         residual_ptr=residual.contiguous(),
         **sum_arguments(x),
@@ -199,7 +202,7 @@ def fused_add_rms_norm(
         post_eps=post_norm.eps,
         eps=norm.eps,
         ZERO_CENTERED=norm.zero_centered,
-        **_row_options(n, device_info),
+        **options,
         # Left to itself, ptxas saves registers by loading one row after another.
         **({"maxnreg": 128} if device_info.hopper and x.routing else {}),
     )

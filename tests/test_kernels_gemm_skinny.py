@@ -72,7 +72,7 @@ def test_projections_of_other_widths_and_ranks_share_a_launch(format, rows):
     assert launches[1:] == ["_finish_sum_kernel"]
 
 
-@pytest.mark.parametrize("rows", [13, 70])
+@pytest.mark.parametrize("rows", [7, 70])
 def test_fp8_with_a_scale_for_each_row(rows):
     def scaled_by_row(n):
         data = randn(1, n, 192).to(E4M3).view(torch.uint8)
@@ -123,7 +123,7 @@ def test_a_routers_logits(rows, num_experts, k, has_bias, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 16, 64])
+@pytest.mark.parametrize("rows", [1, 9, 64])
 def test_a_real_layers_projections(rows):
     check_dense(rows, [dense(n, 2048, 16, "fp8") for n in (4096, 512, 512)])
 

@@ -5,7 +5,7 @@ LoRA is linear, so a program expands the shrink of its own split, and needs noth
 
 There are three kernels, and the sizes alone choose among them.
 
-skinny_mma       Hopper: up to 16 rows, the experts of the fewest tokens, and routers
+skinny_mma       Hopper: up to 8 rows, the experts of the fewest tokens, and routers
 skinny_wgmma     Hopper: more rows
 skinny_portable  the rest
 """
@@ -19,14 +19,11 @@ from ..operands import DeviceInfo, Projection, Weight
 from ..pending_sum import PendingSum
 from .hopper.support import has_aligned_sizes, has_hopper_layout
 from .skinny_common import scale_block
+from .skinny_limits import MAX_EXPERT_TOKENS, MAX_RANK, MAX_REGISTER_ROWS, MAX_ROWS
 from .skinny_portable import portable_gemm
 
-MAX_ROWS = 128
-MAX_REGISTER_ROWS = 16
-MAX_EXPERT_TOKENS = 2
 MAX_TOP_K = 32
 K_MULTIPLE = 32
-MAX_RANK = 64
 # Up to here, a router's program holds 16 whole rows of the weight in its registers.
 MAX_ROUTER_K = 4096
 

@@ -103,15 +103,13 @@ class Engine:
         needs_forward = bool(prefills) and not num_steps
         batch = self._decode_batch()
         has_changed = tables_change or prefills or runner.batch.pieces or batch != runner.batch.sequences
+        new_routes: list[list[Tensor]] = []
         if runner.group.any(has_changed):
             new_routes = runner.prefill(self.bindings, prefills if needs_forward else [], self.prefill_limits)
-            if needs_forward:
-                if self._piggybacked:  # These prefills may hit blocks whose routes are still in a launch.
-                    finished += self._read_launches(keep=0)
-                    num_earlier = 0
-                    batch = self._decode_batch()
-                for prefill, routes in zip(prefills, new_routes, strict=True):
-                    self._store_routes(prefill, routes)
+            if needs_forward and self._piggybacked:  # These prefills may hit blocks whose routes are still in a launch.
+                finished += self._read_launches(keep=0)
+                num_earlier = 0
+                batch = self._decode_batch()
             runner.load(batch, self.blocks, [])
         self.stats.prefill_tokens += sum(len(prefill.token_ids) for prefill in prefills)
         self.stats.cached_tokens += sum(prefill.num_cached for prefill in prefills)
@@ -119,6 +117,9 @@ class Engine:
         if runner.batch.size and max_steps > 0:
             steps = min([max_steps, *(sequence.steps_left for sequence in batch)])
             self._launch(-runner.group.all_reduce_max(-steps) if runner.use_graphs else 1)
+        if needs_forward:  # Only now, so that the device is busy meanwhile.
+            for prefill, routes in zip(prefills, new_routes, strict=True):
+                self._store_routes(prefill, routes)
         return finished + self._read_launches(keep=len(self.launches) - num_earlier if runner.use_graphs else 0)
 
     def _decode_batch(self) -> list[Sequence]:

@@ -1,4 +1,4 @@
-"""The skinny GEMM for up to 16 rows, in Gluon. It loads its weights straight into the registers that feed the MMAs.
+"""The skinny GEMM for up to 8 rows, in Gluon. It loads its weights straight into the registers that feed the MMAs.
 
 So a program has all its bytes in flight at once, and under PDL it holds them before its input exists. Each warp takes
 slices of K of its own, so nothing is loaded twice, and the warps meet only to add their sums.
@@ -18,6 +18,7 @@ from ...launch import launch
 from ...operands import Projection, Weight
 from ...quant.quant import WeightPointers, _dequantize_words_ptx, load_fp8_scales
 from ..skinny_common import choose, find_projection, new_partials, projection_arguments, scale_block
+from ..skinny_limits import MAX_REGISTER_ROWS
 from .pipeline import gdc_launch_dependents, gdc_wait
 
 ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
@@ -306,22 +307,20 @@ def register_gemm(
     """Return the partial sums, as [splits, M, the sum of the widths]. With `topk_ids`, M counts token-expert pairs."""
     weight = projections[0].weight
     config = _register_config(weight.shape[2], weight.format, topk_ids is not None and not gather)
-    block_m = 8 if len(x if topk_ids is None else topk_ids) <= 8 else 16
-    return _launch(x, projections, config, block_m, topk_ids, gather)
+    return _launch(x, projections, config, topk_ids, gather)
 
 
 def router_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return `x @ weight.T + bias` in `dtype`. A router has few columns, so the smallest tiles take all of K."""
     config = RegisterConfig(block_n=16, num_warps=8, num_steps=cdiv(x.shape[1], 8 * 4 * RUNS["plain"]))
     projection = Projection(Weight(weight[None]), None, None if bias is None else bias[None])
-    return _launch(x, [projection], config, block_m=8, dtype=dtype)[0]
+    return _launch(x, [projection], config, dtype=dtype)[0]
 
 
 def _launch(
     x: Tensor,
     projections: Sequence[Projection],
     config: RegisterConfig,
-    block_m: int,
     topk_ids: Tensor | None = None,
     gather: bool = False,
     dtype: torch.dtype | None = None,
@@ -336,7 +335,7 @@ def _launch(
     k_per_split = config.num_steps * config.num_warps * 4 * run
     out = new_partials(x, cdiv(k, k_per_split), m, widths, dtype)
     num_n_blocks = sum(cdiv(n, config.block_n) for n in widths)
-    launch(_register_gemm_kernel, len(out), num_n_blocks, cdiv(m, block_m) if topk_ids is None else m)(
+    launch(_register_gemm_kernel, len(out), num_n_blocks, cdiv(m, MAX_REGISTER_ROWS) if topk_ids is None else m)(
         x_ptr=x,
         **arguments,
         expert_ids_ptr=topk_ids,
@@ -348,7 +347,7 @@ def _launch(
         TOP_K=top_k,
         GATHER=gather,
         STRIDE_SCALE_ROW=0 if weight.scale is None else weight.scale.stride(1),
-        BLOCK_M=block_m,
+        BLOCK_M=MAX_REGISTER_ROWS,
         FLAGS=RegisterFlags(weight.format, *scale_block(weight), config.block_n, run, k % k_per_split != 0),
         num_warps=config.num_warps,
         launch_pdl=True,

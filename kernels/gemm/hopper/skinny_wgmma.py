@@ -1,4 +1,4 @@
-"""The skinny GEMM for 17 to 128 rows, in Gluon. The rows are too many for registers, so it uses WGMMA.
+"""The skinny GEMM for 9 to 128 rows, in Gluon. The rows are too many for registers, so it uses WGMMA.
 
 A program has an SM to itself, and its shared memory holds all or most of a split. Under PDL the weights are there
 before the input exists. Every copy is in flight at once, where Triton's own pipeline waits for a step's MMAs first.
@@ -33,7 +33,7 @@ NUM_WARPS = gl.constexpr(8)
 BLOCK_N = gl.constexpr(128)
 BLOCK_K = SCALE_BLOCK
 MAX_STAGES = 6
-DEQUANTIZE_K = 32
+DEQUANTIZE_K = gl.constexpr(32)
 
 
 class Operands(NamedTuple):
@@ -80,8 +80,9 @@ def _copy_weights(rings, ptrs, stage, k_start, first_n, N, part_rows, rank, K: g
 
 
 @gluon.jit
-def _start_mma(acc, rings, stage, x, global_scale, K: gl.constexpr, FORMAT: gl.constexpr, LENGTH: gl.constexpr):
+def _start_mma(acc, rings, stage, x, global_scale, K: gl.constexpr, FORMAT: gl.constexpr):
     """Add a step's product to `acc`, and leave the last WGMMA running."""
+    LENGTH: gl.constexpr = DEQUANTIZE_K
     w = rings.weight.index(stage)
     layout: gl.constexpr = acc.type.layout
     if FORMAT == "plain":
@@ -120,7 +121,6 @@ def _wgmma_gemm_kernel(
     BLOCK_M: gl.constexpr,
     BLOCK_R: gl.constexpr,
     NUM_STAGES: gl.constexpr,
-    LENGTH: gl.constexpr,
 ):
     """Compute one split's share of `x @ weight.T + lora_scale * (x @ lora_a.T) @ lora_b + bias`.
 
@@ -195,7 +195,7 @@ def _wgmma_gemm_kernel(
         x = x_ring.index(stage)
         if HAS_LORA:
             shrinking = hopper.warpgroup_mma(x, rings.lora_a.index(stage).permute((1, 0)), shrink_acc, is_async=True)
-        running = _start_mma(acc, rings, stage, x.permute((1, 0)), global_scale, K, WEIGHT_FORMAT, LENGTH)
+        running = _start_mma(acc, rings, stage, x.permute((1, 0)), global_scale, K, WEIGHT_FORMAT)
         if HAS_LORA:
             acc, shrink_acc = hopper.warpgroup_mma_wait(0, [running, shrinking])
         else:
@@ -247,7 +247,6 @@ def wgmma_gemm(x: Tensor, projections: Sequence[Projection], device_info: Device
         WEIGHT_FORMAT=weight.format,
         BLOCK_M=block_m,
         NUM_STAGES=min(MAX_STAGES, num_steps, device_info.shared_memory // stage_bytes),
-        LENGTH=DEQUANTIZE_K,
         num_warps=NUM_WARPS.value,
         launch_pdl=True,
     )
