@@ -77,7 +77,22 @@ def test_doctor_says_which_kernel_runs_and_where_its_tile_comes_from(tmp_path, d
     assert entry["gemms"]["up"][0] == {"tokens": 1, "source": "table", **vars(tile)}
     assert experts("--capability", "7.5")[1] == set()
     assert main(["doctor", "--device", "NVIDIA H20"]) == 0
-    assert "dense: split_k (heuristic) to 128 tokens, then hopper (heuristic)" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "dense: split_k (heuristic) to 128 tokens, then hopper (heuristic)" in text
+    assert "in a decode step: skinny (no table) to 128 tokens" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (("--device", "NVIDIA H200"), {"experts": 2, "dense": 128}),
+        (("--device", "NVIDIA L40S"), {"experts": 0, "dense": 128}),
+        (("--device", "NVIDIA H200", "--lora-rank", "128"), {"experts": 0, "dense": 0}),
+    ],
+)
+def test_doctor_says_what_decode_runs_on_the_skinny_gemm(flags, expected, doctor):
+    tables = doctor(*flags)["tables"]
+    assert {name.split()[0]: entry["skinny_tokens"] for name, entry in tables.items()} == expected
 
 
 @pytest.mark.parametrize("model", SHAPES)

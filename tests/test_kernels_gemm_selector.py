@@ -20,7 +20,7 @@ from trainer_ext.kernels.gemm.config import (
 )
 from trainer_ext.kernels.gemm.hopper.support import hopper_config
 from trainer_ext.kernels.gemm.selector import GemmSelector
-from trainer_ext.kernels.gemm.tables import H200, TableMatch
+from trainer_ext.kernels.gemm.tables import H200, NO_TABLE, TableMatch
 from trainer_ext.kernels.operands import DeviceInfo
 from trainer_ext.platforms.gemm_selection import OVERRIDE, gemm_selector
 from trainer_ext.tuning.layer import Layer
@@ -95,6 +95,16 @@ def test_a_kernel_is_displaced_only_where_it_was_measured(configs, kind):
         problem = LINEAR.problem(DENSE, tokens, 16)
         assert selector.choose(problem) == heuristic(LINEAR, problem) and selector.select(problem).kernel == kernel
     assert selector.select(replace(LINEAR, dtype=torch.float16).problem(DENSE, 300, 16)) == SMALL
+
+
+def test_batch_invariance_takes_no_tile_that_reorders_k():
+    layer = experts("nvfp4")
+    reordering = hopper_config(16, 128, 256, 2)
+    selector = selector_with(layer, UP, {4.0: [reordering]})
+    assert selector.choose(layer.problem(UP, 64, 16)).config == reordering
+    for table in (selector.table, NO_TABLE):
+        invariant = GemmSelector(layer.shape, H100_INFO, table, batch_invariant=True)
+        assert {invariant.select(layer.problem(UP, tokens, 16)).block_k for tokens in (1, 64, 256, 4096)} == {128}
 
 
 def test_a_problem_is_decided_once(monkeypatch):

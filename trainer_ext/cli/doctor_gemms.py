@@ -4,6 +4,7 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
+from ..kernels.gemm.skinny_limits import max_decode_tokens
 from ..platforms.capabilities import choose_backend, device_info
 from ..platforms.device import Device
 from ..platforms.gemm_selection import gemm_selector
@@ -27,19 +28,24 @@ def describe_layers(layers: list[Layer], device: Device, rank: int, expert_rank:
 def _describe_layer(layer: Layer, device: Device, rank: int) -> dict[str, Any]:
     """Ask the launcher's selector. A table is named as `file` only if some GEMM takes a config from it."""
     if choose_backend(device, "bf16").backend != "triton":
-        return {"file": None, "match": "heuristic", "unused_file": None, "gemms": {}}
+        return {"file": None, "match": "heuristic", "unused_file": None, "gemms": {}, "skinny_tokens": 0}
     selector = gemm_selector(layer.shape, device_info(device), layer.dtype.itemsize)
     gemms: dict[str, list[dict[str, Any]]] = {}
-    for role in roles_to_tune(layer.shape, selector.device_info):
+    roles = list(roles_to_tune(layer.shape, selector.device_info))
+    for role in roles:
         gemms[role.name] = []
         for num_tokens in FORWARD_TOKENS:
             config, _, from_table = selector.choose(layer.problem(role, num_tokens, rank))
             source = "table" if from_table else "heuristic"
             gemms[role.name].append({"tokens": num_tokens, "source": source, **asdict(config)})
+    kernels = {
+        "gemms": gemms,
+        "skinny_tokens": max_decode_tokens(layer.problem(roles[0], 1, rank), device_info(device)),
+    }
     file = selector.table.path and selector.table.path.name
     if any(size["source"] == "table" for sizes in gemms.values() for size in sizes):
-        return {"file": file, "match": selector.table.kind, "unused_file": None, "gemms": gemms}
-    return {"file": None, "match": "heuristic", "unused_file": file, "gemms": gemms}
+        return {"file": file, "match": selector.table.kind, "unused_file": None, **kernels}
+    return {"file": None, "match": "heuristic", "unused_file": file, **kernels}
 
 
 def layer_lines(name: str, entry: dict[str, Any]) -> list[str]:
@@ -55,7 +61,10 @@ def layer_lines(name: str, entry: dict[str, Any]) -> list[str]:
     roles_by_text: dict[str, list[str]] = {}
     for role, sizes in entry["gemms"].items():
         roles_by_text.setdefault(_ranges(sizes), []).append(role)
-    return [f"  {name}: {source}", *(f"    {', '.join(roles)}: {text}" for text, roles in roles_by_text.items())]
+    lines = [f"  {name}: {source}", *(f"    {', '.join(roles)}: {text}" for text, roles in roles_by_text.items())]
+    if entry["skinny_tokens"]:
+        lines.append(f"    in a decode step: skinny (no table) to {entry['skinny_tokens']} tokens")
+    return lines
 
 
 def _ranges(sizes: list[dict[str, Any]]) -> str:
