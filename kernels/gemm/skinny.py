@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..operands import DeviceInfo, Projection, Weight
 from ..pending_sum import PendingSum
-from .hopper.support import has_aligned_sizes, has_hopper_layout
+from .hopper.support import FORMATS, has_aligned_sizes, has_hopper_layout
 from .skinny_common import scale_block
 from .skinny_limits import MAX_EXPERT_TOKENS, MAX_RANK, MAX_REGISTER_ROWS, MAX_ROWS
 from .skinny_portable import portable_gemm
@@ -45,6 +45,11 @@ def obstacle(projections: Sequence[Projection]) -> str | None:
     return next(filter(None, map(_layout_obstacle, projections)), None)
 
 
+def _suits_hopper(x: Tensor, projections: Sequence[Projection], device_info: DeviceInfo) -> bool:
+    has_formats = all(each.weight.format in FORMATS for each in projections)
+    return device_info.hopper and x.dtype == torch.bfloat16 and has_formats
+
+
 def _suits_register_kernel(x: Tensor, projections: Sequence[Projection], device_info: DeviceInfo) -> bool:
     """Return whether `skinny_mma` can run them. Each of a warp's slices and tiles must have one scale a row."""
 
@@ -53,7 +58,7 @@ def _suits_register_kernel(x: Tensor, projections: Sequence[Projection], device_
         has_whole_slices = weight.format != "fp8" or scale_block(weight)[1] % 64 == 0
         return k % K_MULTIPLE == 0 and has_whole_slices and (weight.parts == 1 or n % (weight.parts * 64) == 0)
 
-    return device_info.hopper and x.dtype == torch.bfloat16 and all(suits(each.weight) for each in projections)
+    return _suits_hopper(x, projections, device_info) and all(suits(each.weight) for each in projections)
 
 
 def is_skinny(x: Tensor, projections: Sequence[Projection]) -> bool:
@@ -66,7 +71,7 @@ def _suits_wgmma_kernel(x: Tensor, projections: Sequence[Projection], device_inf
     def suits(weight: Weight) -> bool:
         return has_hopper_layout(weight) and has_aligned_sizes(weight.shape, weight.format, weight.parts, None)
 
-    return device_info.hopper and x.dtype == torch.bfloat16 and all(suits(each.weight) for each in projections)
+    return _suits_hopper(x, projections, device_info) and all(suits(each.weight) for each in projections)
 
 
 def skinny_gemm(x: Tensor, projections: Sequence[Projection], device_info: DeviceInfo) -> PendingSum:

@@ -22,6 +22,8 @@ SCALE_ALIGNMENT = 4
 MIN_BLOCK_E = 128
 # Three warpgroups.
 NUM_WARPS = 12
+# The kernels in this package have a main loop for each.
+FORMATS = ("plain", "fp8", "nvfp4", "mxfp4")
 
 
 def hopper_config(block_m: int, block_n: int, block_k: int, max_stages: int) -> GemmConfig:
@@ -47,6 +49,7 @@ def supports(problem: GemmProblem) -> bool:
     """Return whether the kernel can run the problem, on a GPU that has it."""
     return (
         problem.dtype == torch.bfloat16
+        and problem.weight_format in FORMATS
         and problem.hopper_layout
         and has_aligned_sizes(problem.weight_shape, problem.weight_format, problem.parts, problem.activation)
     )
