@@ -48,6 +48,7 @@ if __name__ == "__main__":
     parser.add_argument("--weight-format", choices=BYTES_PER_WEIGHT, default="fp8")
     parser.add_argument("--shape", choices=SHAPES, default=REFERENCE)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--rows", type=int, nargs="+", help="only these batch sizes, and no uneven lengths")
     parser.add_argument("--prefill-graphs", action="store_true", help="prefill from CUDA graphs, as the trainers do")
     options = parser.parse_args()
     floors = Floor(options.shape, options.layers, options.weight_format, LORA_RANK, *ceilings())
@@ -57,10 +58,11 @@ if __name__ == "__main__":
     runner = PiecewiseGraphRunner(training=False) if options.prefill_graphs else None
     print(torch.cuda.get_device_name())
     torch.cuda.reset_peak_memory_stats()
-    for batch in CAPTURE_SIZES:
+    for batch in options.rows or CAPTURE_SIZES:
         timed(model, None, [1] * batch, 1)  # Captures its graph.
-    for batch in (1, 8, 64, 256, 512):
+    for batch in options.rows or (1, 8, 64, 256, 512):
         timed(model, runner, [1] * batch)  # Captures its prefill.
         report(f"batch {batch}, 128 tokens each", [128] * batch, timed(model, runner, [128] * batch), floors)
-    lengths = random.Random(0).choices(range(32, 2049), k=512)
-    report("512 rows of 32 to 2,048 tokens", lengths, timed(model, runner, lengths), floors)
+    if not options.rows:
+        lengths = random.Random(0).choices(range(32, 2049), k=512)
+        report("512 rows of 32 to 2,048 tokens", lengths, timed(model, runner, lengths), floors)
