@@ -22,7 +22,7 @@ MARGIN = 0.1  # This share of the free memory is left too, for the allocator's r
 
 def _headroom(free: int) -> int:
     """Return how much of `free` bytes the pool must leave."""
-    return min(free, int(MARGIN * free) + min(MAX_WORKSPACE_BYTES, free // 2))
+    return min(free, int(MARGIN * free) + min(MAX_WORKSPACE_BYTES, free // 3))
 
 
 class KVCacheAllocator:

@@ -13,8 +13,9 @@ from ..models.specs import spec_of
 from ..platforms import ops
 from ..platforms.memory import free_memory
 
-MIN_FREE_FOR_GRAPHS = 8 * 2**30  # The graphs keep their workspace, so they are used only with this much to spare.
-MIN_FREE_PER_TOKEN = 2**20  # The workspace grows with the largest batch that they serve.
+MIN_FREE_FOR_GRAPHS = 3 * 2**30  # The graphs keep their workspace, so they are used only with this much to spare.
+MIN_FREE_FOR_PREFILL_GRAPHS = 8 * 2**30  # With less, the KV cache has more use for their memory.
+MIN_FREE_PER_TOKEN = 640 * 2**10  # The workspace grows with the largest batch that they serve.
 
 
 class LayerGraphs:
@@ -47,7 +48,10 @@ class LayerGraphs:
             )
             return
         self.update = PiecewiseGraphRunner(training=True, max_tokens=room // MIN_FREE_PER_TOKEN)
-        self.prefill = PiecewiseGraphRunner(training=False)
+        if room >= MIN_FREE_FOR_PREFILL_GRAPHS:
+            self.prefill = PiecewiseGraphRunner(training=False)
+        else:
+            log_once("GPU memory is short, so prefill does not run from CUDA graphs, and waits for the host.")
 
     def stop(self) -> None:
         self.update = None
