@@ -59,7 +59,7 @@ def test_preemption_and_running_ahead_of_the_host_change_nothing(ahead, monkeypa
     preempt = scheduler.Scheduler.preempt
     monkeypatch.setattr(scheduler.Scheduler, "preempt", lambda self: preemptions.append(preempt(self)))
     monkeypatch.setattr(scheduler, "LOOKAHEAD", 8)
-    monkeypatch.setattr(engine, "MAX_NUM_SEQS", 5)
+    monkeypatch.setattr(session, "_max_num_seqs", lambda *_: 5)
     limit_blocks(monkeypatch, 12)
     run_ahead_eagerly(monkeypatch, ahead)
     session.release_cuda_graphs(model)

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 import torch
 from support.kernel_cases import H100_INFO, SWIGLU, recorded_launches
+from tune_tables import FORMATS, OTHER_MODELS, SHAPES, layers_to_tune
 
 from trainer_ext.kernels.gemm import tables
 from trainer_ext.kernels.gemm.config import ROLES, UP, GemmConfig, LayerShape
@@ -22,17 +23,6 @@ from trainer_ext.tuning.layer import Layer
 
 QWEN = LayerShape(128, 768)
 CONFIG = GemmConfig(128, 256, 128, 8, 4)
-SHIPPED_SHAPES = [
-    LayerShape(128, 384),
-    LayerShape(128, 1536, format="fp8"),
-    LayerShape(256, 2048, format="fp8"),
-    LayerShape(0, 576, 7168, "fp8"),
-    *(
-        LayerShape(*sizes, format)
-        for sizes in ((128, 768, 0), (0, 4096, 2048), (0, 512, 2048), (0, 2048, 4096))
-        for format in ("bf16", "fp8", "nvfp4")
-    ),
-]
 VLLM_TABLE = '{"1": {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64, "num_warps": 4, "num_stages": 3}}'
 
 
@@ -177,8 +167,18 @@ def test_a_shipped_table_is_written_back_byte_for_byte(tmp_path):
     assert (tmp_path / path.name).read_text() == path.read_text()
 
 
-def test_the_shipped_tables_are_complete_and_measured_on_their_own_device():
-    assert set(SHIPPED) >= {(shape, device) for shape in SHIPPED_SHAPES for device in (H100, H200)}
+@pytest.fixture(scope="module")
+def tuned_layers(tmp_path_factory):
+    """The benchmarks' models' layers, as the tuner measures them."""
+    pytest.importorskip("triton")
+    from trainer_ext.tuning.tuner import open_tables
+
+    layers = [layer for name in (*SHAPES, *OTHER_MODELS) for layer in layers_to_tune(name, FORMATS)]
+    return [table.layer for table in open_tables(layers, H100_INFO, tmp_path_factory.mktemp("tables"))]
+
+
+def test_the_shipped_tables_are_complete_and_measured_on_their_own_device(tuned_layers):
+    assert set(SHIPPED) == {(layer.shape, device) for layer in tuned_layers for device in (H100, H200)}
     distinct = set()
     for shape, device in SHIPPED:
         table = read_table(tables.SHIPPED / file_name(shape, device))
@@ -188,9 +188,7 @@ def test_the_shipped_tables_are_complete_and_measured_on_their_own_device():
         roles = roles_to_tune(shape, H100_INFO)
         assert set(measured) == {role.name for role in roles}
         for role, token_counts in roles.items():
-            # Split-K takes a dense layer's fewest rows from a table that has not measured it.
-            needed = [tokens for tokens in token_counts if tokens >= 128 or not role.dense]
-            rows = {tokens * conditions["top_k"] / (shape.num_experts or 1) for tokens in needed}
+            rows = {tokens * conditions["top_k"] / (shape.num_experts or 1) for tokens in token_counts}
             assert rows <= set(measured[role.name])
         distinct.add(json.dumps(table["steps"]))
     assert len(distinct) == len(SHIPPED)  # None is a copy of another device's.
@@ -234,23 +232,20 @@ def meta_projection(num_experts, n, k, format, parts, rank, dtype):
 
 
 @pytest.mark.parametrize("device", [H100, H200])
-def test_each_shipped_entry_is_what_launches_on_its_device(device, tmp_path):
+def test_each_shipped_entry_is_what_launches_on_its_device(device, tuned_layers, tmp_path):
     """The other kernels' entries are also, or only, what runs in fp16, which the Hopper kernel lacks."""
-    pytest.importorskip("triton")
     from trainer_ext.kernels.gemm.dispatch import GemmDispatcher
 
-    for shape in (shape for shape, measured_on in SHIPPED if measured_on == device):
+    for layer in tuned_layers:
+        shape = layer.shape
         table = read_table(tables.SHIPPED / file_name(shape, device))
         conditions = table["measured_with"]
         info = device_info(Device("cuda", conditions["device"], (9, 0)))
         gemm = GemmDispatcher(GemmSelector.load(shape, info, 2, tmp_path), info)
-        layer = Layer(shape, conditions["hidden"], conditions["top_k"], SWIGLU)
         for name, by_rows in tables.measured_configs(table).items():
             role = ROLES[name]
             for rows_per_expert, configs in by_rows.items():
                 tokens = round(rows_per_expert * (shape.num_experts or 1) / layer.top_k)
-                if role.dense and tokens == 128 and "split_k" not in configs:
-                    tokens += 1  # The first size that the heuristic does not give to split-K.
                 best_by_dtype = {torch.float16: next(each for each in configs.values() if each.kernel != "hopper")}
                 if "hopper" in configs:
                     best_by_dtype[torch.bfloat16] = next(iter(configs.values()))

@@ -6,7 +6,7 @@ from support.tiny import DEVICE, lora, tiny, token_lists
 
 from trainer_ext import generate, load_model
 from trainer_ext.kernels.attention.kv_cache import KVCachePool
-from trainer_ext.rollout import kv_allocator
+from trainer_ext.rollout import kv_allocator, model_runner
 
 MIB = 2**20
 
@@ -47,7 +47,7 @@ def test_the_pool_fills_the_fragments_and_leaves_the_forward_its_memory(monkeypa
     while grown := allocator.grow():
         ids += grown
     assert len(set(ids)) == len(ids) and len(ids) * pool.block_bytes > 45 * MIB
-    assert memory.free()[-1] >= 6 * MIB and sum(memory.free()) >= 78 * MIB
+    assert memory.free()[-1] >= 4.3 * MIB and sum(memory.free()) >= 56 * MIB
     assert all(pool.block(each).data_ptr() == pool.base + each * pool.block_bytes for each in ids)
     assert allocator.grow(urgent=True)
 
@@ -59,7 +59,7 @@ def test_later_turns_leave_the_same_headroom_as_the_first(monkeypatch):
         allocator = kv_allocator.KVCacheAllocator(pool)
         while allocator.grow():
             pass
-    assert 5.9 * MIB < sum(memory.free()) < 6.1 * MIB
+    assert 4.3 * MIB < sum(memory.free()) < 4.5 * MIB
 
 
 def test_a_rollout_runs_where_no_fragment_holds_one_sequence(monkeypatch):
@@ -89,3 +89,16 @@ def test_a_rollout_runs_under_a_cap_on_an_allocator_that_is_full_of_fragments():
         del pins
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_no_more_rows_decode_at_once_than_their_logits_leave_room_for(monkeypatch, caplog):
+    model = load_model(tiny(vocab_size=4096), lora())
+    options = {"do_sample": True, "seed": 1, "max_new_tokens": 3, "num_return_sequences": 40, "top_k": 0, "top_p": 0.9}
+    expected = generate(model, token_lists(4), **options).completion_ids
+    assert "logits of more sequences" not in caplog.text
+    Allocator(monkeypatch, [], 10 * MIB)  # The headroom holds 27 rows of 160 KiB, and the next graph size below is 24.
+    sample = model_runner.sample
+    rows = []
+    monkeypatch.setattr(model_runner, "sample", lambda logits, *args: rows.append(len(logits)) or sample(logits, *args))
+    assert generate(model, token_lists(4), **options).completion_ids == expected
+    assert max(rows) == 24 and "logits of more sequences" in caplog.text

@@ -33,6 +33,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
 from trainer_ext.cuda_graphs import piecewise, segments
+from trainer_ext.cuda_graphs.piecewise import CAPTURE_SIZES
 from trainer_ext.layers.decoder_layer import is_capturable, set_layer_body
 from trainer_ext.layers.forward_batch import ForwardBatch, current_batch
 from trainer_ext.layers.recompute import offload_inputs_from
@@ -44,6 +45,7 @@ from trainer_ext.platforms import memory, ops
 from trainer_ext.rollout.generate import complete
 from trainer_ext.rollout.sequence import SamplingParams, Sequence
 from trainer_ext.scoring.forward import IGNORE_INDEX, ScoringOptions, score_completions, score_tokens
+from trainer_ext.scoring.packing import packed_layout
 from trainer_ext.trainers import graphs
 
 pytest.importorskip("triton")
@@ -435,7 +437,26 @@ def test_the_benchmarks_models_are_graphed_at_a_micro_batch_of_5120_tokens(name)
     model = build(name, layers=6, device="meta")
     apply_fast_paths(model)
     limits = [piecewise.MAX_MULTIPLY_ADDS / piecewise._active_weights(layer) for layer in decoder_layers(model)]
-    assert 5120 <= min(limits) < 20_000
+    assert 5248 <= min(limits) < 20_000
+
+
+@pytest.mark.parametrize(("rows", "prompt", "completion"), [(16, 512, 256), (8, 1024, 256), (8, 1024, 1024)])
+def test_groups_of_round_lengths_are_hardly_padded(rows, prompt, completion):
+    ids = (torch.arange(rows) // 8)[:, None].expand(-1, prompt + completion).contiguous()
+    columns = torch.arange(prompt + completion).expand_as(ids)
+    scored = (columns >= prompt - 1) & (columns < prompt + completion - 1)
+    num_tokens = len(packed_layout(ids, columns >= 0, scored, columns == 0).sources)
+    assert min(size for size in CAPTURE_SIZES if size >= num_tokens) < 1.05 * num_tokens
+
+
+@pytest.mark.parametrize(("free_gib", "expected"), [(2.9, (False, False)), (3.7, (True, False)), (8.1, (True, True))])
+def test_a_small_card_has_graphs_for_the_update_before_prefill(free_gib, expected, tmp_path, replayed, monkeypatch):
+    monkeypatch.setattr(graphs, "free_memory", lambda _: int(free_gib * 2**30))
+    trainer = sft(tmp_path)
+    runners = trainer.layer_graphs
+    runners.start(trainer.args, trainer.model, None, is_sharded=False)
+    assert (runners.update is not None, runners.prefill is not None) == expected
+    assert runners.update is None or runners.update.max_tokens >= 5248
 
 
 def test_graphs_serve_only_the_sizes_that_the_free_memory_allows(tmp_path, replayed, monkeypatch):

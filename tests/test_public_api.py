@@ -297,7 +297,7 @@ DOCTOR_KEYS = {
     ("formats",): {"bf16", "fp8", "mxfp4", "nvfp4"},
     ("formats", "fp8"): {"backend", "reason"},
     ("tables",): {"dense N=32,K=64", "dense N=64,K=64", "experts"},
-    ("tables", "experts"): {"file", "gemms", "match", "unused_file"},
+    ("tables", "experts"): {"file", "gemms", "match", "unused_file", "skinny_tokens"},
     ("model",): {
         "adapters_gib",
         "batch_invariant",

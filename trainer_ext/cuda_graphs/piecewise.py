@@ -27,7 +27,8 @@ from .tracer import LayerTracer, TrainedWeightInOp, WeightLocation, output_colle
 
 # A forward is padded to the next of these numbers of tokens. Each costs a capture of every layer, which larger
 # forwards would not earn back: they hardly wait for the host.
-CAPTURE_SIZES = (512, 1024, 2048, 3072, 4096, 5120, 6144, 8192, 9216, 10240, 12288)
+# Rows that share a prompt each run its last token again, so batches of round lengths end just past a round number.
+CAPTURE_SIZES = (512, 1024, *(128 + size for size in (2048, 3072, 4096, 5120, 6144, 8192, 9216, 10240, 12288)))
 MAX_MULTIPLY_ADDS = 1e12  # Tokens times active weights. Past this a layer keeps the GPU busy anyway.
 MAX_STATES = 3  # Of one layer: the policy with gradients, the policy without, and the reference.
 MIN_SPARE_TO_KEEP_SMALLER = 8 * 2**30  # For the optimizer's state and the KV cache, which may be yet to come.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .block_manager import BlockManager, Prefill
-from .model_runner import MAX_NUM_SEQS, Bindings, Launch, ModelRunner
+from .model_runner import Bindings, Launch, ModelRunner
 from .prefill_plan import PrefillLimits, PrefillPiece, plan_piggyback
 from .scheduler import Scheduler
 from .sequence import SamplingParams, Sequence
@@ -51,6 +51,7 @@ class Engine:
         bindings: Bindings,
         blocks: BlockManager,
         prefill_limits: PrefillLimits,
+        max_num_seqs: int,
         record_routes: bool,
         stats: EngineStats,
     ) -> None:
@@ -60,7 +61,7 @@ class Engine:
         self.blocks = blocks
         self.prefill_limits = prefill_limits
         self.record_routes = record_routes and all(runner.spec.route_shape)
-        self.scheduler = Scheduler(blocks, MAX_NUM_SEQS, STEPS_PER_LAUNCH)
+        self.scheduler = Scheduler(blocks, max_num_seqs, STEPS_PER_LAUNCH)
         self.launches: deque[Launch] = deque()
         self.stats = stats
         self.num_generated = 0
@@ -145,7 +146,7 @@ class Engine:
             return 0
         if self.bindings.slots or runner.spec.indexers or runner.group.size > 1:
             return 0
-        return min(MAX_PIGGYBACK_TOKENS, MAX_NUM_SEQS - len(self.scheduler.running))
+        return min(MAX_PIGGYBACK_TOKENS, self.scheduler.max_num_seqs - len(self.scheduler.running))
 
     def _piggyback(self, prefills: list[Prefill]) -> int:
         """Run all the prefills within decode steps, and return how many were launched: none if they need a forward."""

@@ -13,6 +13,12 @@ IN_OUTPUT = 2
 MASS_OF_LIKELIEST = 2.0**40  # Top-p's fixed-point scale. The sum over 8 million tokens still fits in int64.
 
 
+def sampling_bytes(params: SamplingParams, vocab_size: int) -> int:
+    """Bound the memory that sampling takes for one row: a few fp32 copies, and top-p's sort of the whole vocabulary."""
+    sorts = params.top_p < 1 and not params.top_k and not params.greedy
+    return vocab_size * (40 if sorts else 16)
+
+
 def sample(
     logits: Tensor, params: SamplingParams, seeds: Tensor, num_generated: Tensor, seen: Tensor | None
 ) -> tuple[Tensor, Tensor]:

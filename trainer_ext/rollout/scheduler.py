@@ -16,7 +16,10 @@ def blocks_needed(sequence: Sequence, steps: int) -> int:
 
 
 class Scheduler:
-    """Sequences get blocks as they grow, since most stop early. `was_short` tells whether any had to wait."""
+    """Sequences get blocks as they grow, since most stop early.
+
+    `was_short` tells whether any had to wait for blocks, and `was_full` whether any did for a place in the batch.
+    """
 
     def __init__(self, blocks: BlockManager, max_num_seqs: int, steps_per_launch: int) -> None:
         self.blocks = blocks
@@ -25,6 +28,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.was_short = False
+        self.was_full = False
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -47,6 +51,7 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             self.blocks.dequeue(sequence)
             watermark += self._next_growth(sequence)
+        self.was_full |= bool(self.waiting) and len(self.running) == self.max_num_seqs
         return prefills
 
     def needs_blocks(self) -> bool:

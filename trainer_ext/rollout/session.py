@@ -32,16 +32,18 @@ from .engine import Engine, EngineStats
 from .hybrid_block_manager import HybridBlockManager
 from .kv_allocator import KVCacheAllocator
 from .lock import rollout_lock
-from .model_runner import MAX_NUM_SEQS, Bindings, ModelRunner
+from .model_runner import CAPTURE_SIZES, MAX_NUM_SEQS, Bindings, ModelRunner
 from .paged_attention import KVCacheSpec
 from .prefill_plan import PrefillLimits
 from .rollout_model import LayerRunner, RolloutModel, rollout_mode
+from .sampler import sampling_bytes
 from .sequence import SamplingParams
 from .state_slots import SlotPool
 
 KV_CACHE_DTYPES = {"auto": None, "fp8": E4M3}
 MAX_PREFILL_TOKENS = 8192  # More gain no speed, and take more memory.
 MIN_PREFILL_TOKENS = 256
+MIN_DECODE_SEQS = 16
 MIN_PREFILL_SEQS = 8
 # A model with no attention is scheduled by blocks like any other. At this size, 32-bit ids reach all its chunks.
 EMPTY_BLOCK_BYTES = 4096
@@ -138,10 +140,14 @@ def open_engine(
             allocator = _attach(cache, runner, SlotLayout(recurrent_ops(base)))
             bindings = Bindings(rollout_model, head, allocator.pool, allocator.slots, fused_layers, prefill_runner)
             limits = _prefill_limits(base, allocator)
-            engine = Engine(runner, params, bindings, cache.blocks, limits, record_routes, stats or EngineStats())
+            max_num_seqs = _max_num_seqs(allocator, sampling_bytes(params, len(head.module.weight)))
+            stats = stats or EngineStats()
+            engine = Engine(runner, params, bindings, cache.blocks, limits, max_num_seqs, record_routes, stats)
             yield engine
             if engine.scheduler.was_short:
                 log_once("The rollout's KV cache does not fit in free memory, so some sequences wait for others.")
+            if engine.scheduler.was_full and max_num_seqs < MAX_NUM_SEQS:
+                log_once("The logits of more sequences do not fit in free memory, so some wait for others.")
             keeps_cache = keeps_cache and not (engine.scheduler.running or engine.scheduler.waiting)
         except BaseException:
             keeps_cache = False  # Some of its blocks may never have been filled.
@@ -208,6 +214,12 @@ def _attach(cache: KVCache, runner: ModelRunner, layout: SlotLayout) -> KVCacheA
     if not pool.chunks:
         raise torch.OutOfMemoryError("No memory is free for the KV cache, whatever max_new_tokens is.")
     return allocator
+
+
+def _max_num_seqs(allocator: KVCacheAllocator, row_bytes: int) -> int:
+    """Return the largest decode batch whose sampling fits into the allocator's headroom."""
+    fitting = max(MIN_DECODE_SEQS, allocator.headroom // row_bytes)
+    return max(size for size in CAPTURE_SIZES if size <= fitting)
 
 
 def _prefill_limits(model: PreTrainedModel, allocator: KVCacheAllocator) -> PrefillLimits:
