@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from support.rollouts import assert_same_sequences, count_prefills, limit_memory, run_ahead_eagerly, runner_of
+from support.rollouts import (
+    POOL_SHARE,
+    assert_same_sequences,
+    count_prefills,
+    limit_memory,
+    run_ahead_eagerly,
+    runner_of,
+)
 from support.tiny import forward_logprobs, lora, pair, stock_greedy, tiny, token_lists
 
 from trainer_ext import generate, load_model
@@ -77,7 +84,7 @@ def test_samples_and_routes_are_the_same_with_little_memory(family, ahead, monke
     monkeypatch.setattr(scheduler.Scheduler, "preempt", lambda self: preemptions.append(preempt(self)))
     monkeypatch.setattr(scheduler, "LOOKAHEAD", 4)
     needed = 5 * SlotLayout(recurrent_ops(model)).nbytes + 11 * runner_of(model).spec.block_bytes
-    limit_memory(monkeypatch, int(needed / 0.4))  # The rest is headroom.
+    limit_memory(monkeypatch, int(needed / POOL_SHARE))
     run_ahead_eagerly(monkeypatch, ahead)
     session.release_cuda_graphs(model)
     complete(model, tight, params, record_routes=True)

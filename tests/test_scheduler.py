@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.rollouts import limit_memory
+from support.rollouts import POOL_SHARE, limit_memory
 
 from trainer_ext.kernels.attention.kv_cache import BLOCK_SIZE, KVCachePool
 from trainer_ext.kernels.recurrent.slots_ref import NO_SLOT
@@ -175,7 +175,7 @@ def test_a_long_queue_keeps_its_common_prefix_and_a_small_pool():
 @pytest.mark.parametrize("num_slots", [5, 1000])
 def test_a_long_queue_of_groups_prefills_each_token_once_and_keeps_few_states(num_slots, monkeypatch):
     slot_bytes = 100 * BLOCK_BYTES
-    blocks, cache = hybrid_manager(monkeypatch, int((num_slots + 0.9) * slot_bytes / 0.4), slot_bytes)
+    blocks, cache = hybrid_manager(monkeypatch, int((num_slots + 0.9) * slot_bytes / POOL_SHARE), slot_bytes)
     prompts = [(*[7] * 100, *[number] * 20) for number in range(8, 38)]
     run([Sequence(prompt, seed, 2 + seed) for prompt in prompts for seed in range(7)], blocks, cache)
     assert cache.computed == 100 + 30 * 19
@@ -184,7 +184,7 @@ def test_a_long_queue_of_groups_prefills_each_token_once_and_keeps_few_states(nu
 
 def test_slots_and_blocks_take_each_others_spare_memory(monkeypatch):
     """There is room for 400 blocks, or for 20 slots."""
-    blocks, cache = hybrid_manager(monkeypatch, 1000 * BLOCK_BYTES, 20 * BLOCK_BYTES)
+    blocks, cache = hybrid_manager(monkeypatch, int(400 * BLOCK_BYTES / POOL_SHARE), 20 * BLOCK_BYTES)
     batch_sizes = []
     for length in (2, 900, 2):
         cache.batch_sizes = []

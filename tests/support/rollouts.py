@@ -35,6 +35,10 @@ def limit_blocks(monkeypatch, count):
     monkeypatch.setattr(kv_allocator.KVCacheAllocator, "grow", grow)
 
 
+# What the KV cache takes of a small free memory. The rest is headroom.
+POOL_SHARE = 0.9 - 1 / 3
+
+
 def limit_memory(monkeypatch, budget):
     """Give the blocks and the slots a device with `budget` bytes, which come filled with NaN."""
     live = []
