@@ -318,6 +318,11 @@ def fp8_scale_block(weight: Weight) -> tuple[int, int]:
     )
 
 
+def max_fp8_tile_columns(scale_columns: int) -> int:
+    """A tile that crossed scale blocks along a stored row would load a scale for every value."""
+    return max(32, scale_columns & -scale_columns)  # `c & -c` is the largest power of 2 that divides c.
+
+
 def grouped_gemm(
     x: Tensor,
     weight: Weight,
@@ -356,9 +361,7 @@ def grouped_gemm(
     use_fp4_dot = False
     if weight.format == "fp8":
         scale_rows, scale_columns = fp8_scale_block(weight)
-        # A tile that crossed scale blocks along a stored row would load a scale for every value. `c & -c` is the
-        # largest power of 2 that divides c.
-        max_tile_columns = max(32, scale_columns & -scale_columns)
+        max_tile_columns = max_fp8_tile_columns(scale_columns)
         if transposed:
             block_n = min(block_n, max_tile_columns)
         else:

@@ -11,7 +11,7 @@ from ..int_math import cdiv
 from ..launch import gdc_launch_dependents, gdc_wait, launch, pdl_options
 from ..operands import DeviceInfo, Projection
 from ..quant.quant import WeightPointers, load_weight_tile
-from .grouped import _wait_for_wgmma
+from .grouped import _wait_for_wgmma, max_fp8_tile_columns
 from .skinny_common import MAX_SPLITS, choose, find_projection, new_partials, projection_arguments, scale_block
 
 
@@ -126,7 +126,7 @@ def _skinny_gemm_kernel(
     tl.store(out_ptrs, acc, row_mask[None, :] & n_mask[:, None])
 
 
-def _loop_config(m: int, n: int, k: int, itemsize: int, device_info: DeviceInfo) -> LoopConfig:
+def _loop_config(m: int, n: int, itemsize: int, device_info: DeviceInfo) -> LoopConfig:
     block_m = 16 if m <= 16 and not device_info.hopper else 64
     num_splits = min(MAX_SPLITS, max(1, 2 * device_info.num_sms // (cdiv(n, 64) * cdiv(m, block_m))))
     if itemsize == 4:
@@ -140,11 +140,11 @@ def portable_gemm(x: Tensor, projections: Sequence[Projection], device_info: Dev
     widths = arguments["widths"]
     weight = projections[0].weight
     m, k = x.shape
-    config = _loop_config(m, sum(widths), k, x.itemsize, device_info)
+    config = _loop_config(m, sum(widths), x.itemsize, device_info)
     scale_rows, scale_columns = scale_block(weight)
     block_k = config.block_k
     if weight.format == "fp8":
-        block_k = min(block_k, max(32, scale_columns & -scale_columns))
+        block_k = min(block_k, max_fp8_tile_columns(scale_columns))
     k_per_split = cdiv(k, config.num_splits * block_k) * block_k
     out = new_partials(x, cdiv(k, k_per_split), m, widths)
     num_n_blocks = sum(cdiv(n, config.block_n) for n in widths)

@@ -106,7 +106,7 @@ class _ChoiceInterceptor(TorchFunctionMode):
 
     def _topk(self, scores: Tensor, k: int) -> Any:
         by_token = scores.detach().flatten(0, -2)
-        values, preferred = router_ops.topk(by_token, k) if ops.uses_triton(scores.device) else by_token.topk(k)
+        values, preferred = router_ops.topk(by_token, k)
         used = self._choose(preferred, scores.shape[-1])
         shape = (*scores.shape[:-1], k)
         if used is not preferred or scores.requires_grad:

@@ -1,4 +1,4 @@
-"""The ops of routers. The device must run the kernels: their reference is the model's own router."""
+"""The ops of routers. Except for `topk`, the device must run the kernels: their reference is the model's router."""
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ MAX_TOKENS_FOR_TORCH_FP32 = 64
 
 def topk(scores: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     """Return `scores.topk(top_k)` for [T, E], without gradients."""
+    if not ops.uses_triton(scores.device):
+        return scores.detach().topk(top_k)
     from ..kernels.moe import router
 
     with torch.accelerator.device_index(scores.device.index):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..layers.forward_batch import UNFORCED, RecordedRoutes, stack_routes
-from ..platforms import ops, router_ops
+from ..platforms import router_ops
 from .packing import TokenLayout
 
 
@@ -51,7 +51,7 @@ def router_aux_loss(router_logits: tuple[Tensor, ...] | None, top_k: int, counts
     weights = (counts / (counts.sum() * num_layers))[:, None]
     with torch.no_grad():
         rows = probs.flatten(0, 1)
-        _, ids = router_ops.topk(rows, top_k) if ops.uses_triton(rows.device) else rows.topk(top_k, sorted=False)
+        _, ids = router_ops.topk(rows, top_k)
         chosen = torch.zeros_like(rows).scatter_(1, ids, 1.0).view_as(probs)
         load = (chosen.sum(0) * weights).sum(0)
     return num_experts * (load * (probs.sum(0) * weights).sum(0)).sum()

@@ -2,7 +2,7 @@
 
 Dequantizing is the limit there. WGMMA reads x in K's own order, so each thread needs one byte of every word of the
 weight. Here x is in registers too, and any order of K will do if both operands have it. So each of a row's four threads
-takes a run of 64 adjacent columns: whole words, and one word of scales. That saves a third of the instructions.
+takes a run of 64 adjacent columns: whole words, and one word of scales. That saves a quarter of the instructions.
 """
 
 from triton.experimental import gluon
