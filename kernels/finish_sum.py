@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .int_math import cdiv
-from .launch import gdc_launch_dependents_and_wait, launch, pdl_options
+from .launch import gdc_launch_dependents, gdc_wait, launch, pdl_options
 from .operands import DeviceInfo
 from .pending_sum import PendingSum
 
@@ -31,12 +31,15 @@ def load_pairs(topk_ids_ptr, topk_weights_ptr, pair_rows_ptr, num_experts, token
     pairs = ()  # type: tuple
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
-        expert = tl.load(topk_ids_ptr + pair, cache_modifier=".cg")
-        has_row = (expert >= 0) & (expert < num_experts)
-        row = pair
-        if pair_rows_ptr is not None:
+        if pair_rows_ptr is None:
+            expert = tl.load(topk_ids_ptr + pair, cache_modifier=".cg")
+            has_row = (expert >= 0) & (expert < num_experts)
+            row = pair
+        else:
+            row = tl.load(pair_rows_ptr + pair, cache_modifier=".cg").to(tl.int64)
+            has_row = row >= 0
             # A skipped pair reads row 0 and drops it. With selects in place of masks, all loads are in flight together.
-            row = tl.where(has_row, tl.load(pair_rows_ptr + pair, cache_modifier=".cg"), 0).to(tl.int64)
+            row = tl.maximum(row, 0)
         weight = 1.0
         if topk_weights_ptr is not None:
             weight = tl.load(topk_weights_ptr + pair, cache_modifier=".cg").to(tl.float32)
@@ -76,12 +79,13 @@ def _finish_sum_kernel(
 ):
     """Write out a pending sum.
 
-    Grid: (T, N blocks). One program sums BLOCK_N columns of one token. PDL: waits before its first load.
+    Grid: (T, N blocks). One program sums BLOCK_N columns of one token. PDL: loads the routing, and then waits.
     """
-    gdc_launch_dependents_and_wait(USE_PDL)
+    gdc_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     pairs = load_pairs(topk_ids_ptr, topk_weights_ptr, pair_rows_ptr, num_experts, token, TOP_K)
+    gdc_wait(USE_PDL)
     total = load_token(partials_ptr, pairs, token, columns, N, split_stride, NUM_SPLITS, out_ptr.dtype.element_ty)
     tl.store(out_ptr + token * N + columns, total, columns < N)
 

@@ -10,6 +10,8 @@ With PDL, a kernel can start while the previous one still runs. It starts once e
 3. A kernel with DEFER_WAIT uses that: it works on such older data beside the previous kernel, and waits late.
 4. Decode's short kernels let the next one start before their own wait, so that a run of them loads its weights ahead.
    The next may then read early only weights, and what was complete before the last kernel that kept rule 2.
+5. A kernel with ready counters (`gemm/ready_counters.py`) waits on those, and writes only memory that no kernel in
+   flight uses. One of its programs still calls `gdc_wait`, so that a wait for it covers the kernels before it.
 """
 
 from collections.abc import Callable

@@ -11,7 +11,7 @@ class PairRouting(NamedTuple):
 
     topk_ids: Tensor  # [T, top_k]
     topk_weights: Tensor | None  # [T, top_k]
-    pair_rows: Tensor | None  # [T * top_k]: each pair's row. None if the rows are in the order of the pairs.
+    pair_rows: Tensor | None  # [T * top_k]: each pair's row, or -1. None if the rows are in the pairs' order.
     num_experts: int
 
 

@@ -80,17 +80,16 @@ def test_a_backend_sums_its_engines_stats_over_a_generation_batch():
         assert (backend.stats.mean_batch_size, backend.stats.prefix_cache_hit_rate) == (7 / 4, 2 / 4)
 
 
-def test_the_experts_skip_the_rows_that_pad_a_large_batch(monkeypatch):
+def test_the_experts_skip_the_rows_that_pad_a_batch(monkeypatch):
     ours, stock = pair()
     prompts = token_lists(4, 5, 6)
-    expert_ids = []
+    outputs = []
     module, name = (decode_ops, "moe") if ops.uses_triton(ours.device) else (ops, "fused_moe")
     experts = getattr(module, name)
-    monkeypatch.setattr(module, name, lambda x, ids, *rest: expert_ids.append(ids) or experts(x, ids, *rest))
-    monkeypatch.setattr(model_runner, "MAX_UNMASKED_SIZE", 2)
+    monkeypatch.setattr(module, name, lambda *arguments: outputs.append(experts(*arguments)) or outputs[-1])
     run_ahead_eagerly(monkeypatch)
     assert generate(ours, prompts, max_new_tokens=6).completion_ids == [stock_greedy(stock, ids, 6) for ids in prompts]
-    assert (expert_ids[-1] < stock.config.num_experts).sum(1).tolist() == [2, 2, 2, 0]
+    assert decode_ops.finished(outputs[-1]).any(1).tolist() == [True, True, True, False]
 
 
 def second_turn(model, cache):

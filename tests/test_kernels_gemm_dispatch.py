@@ -125,8 +125,12 @@ def test_the_first_phase_ends_with_the_lora_shrink(role, m, format, config, firs
     projection = random_projection(1, 256, 256, 16, BF16, format, device="meta").with_contiguous_lora(BF16)
     shape = LayerShape(0, 256, 256, format.replace("plain", "bf16"))
     gemm = make_dispatcher(shape, config, fp8_activations=True, device_info=H100_INFO)
+    from trainer_ext.kernels.gemm.dispatch import begin_gemm
+
     with recorded_launches(run=False) as launches:
-        _, finish = gemm.begin(role, torch.empty(m, 256, dtype=BF16, device="meta"), projection)
+        x = torch.empty(m, 256, dtype=BF16, device="meta")
+        role = gemm.role_for(role, projection)
+        _, finish = begin_gemm(role, x, projection, None, gemm.select(role, m, BF16, projection), H100_INFO)
         assert launches == first_phase
         finish()
     assert launches == first_phase + second_phase

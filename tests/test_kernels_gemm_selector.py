@@ -99,7 +99,7 @@ def test_a_kernel_is_displaced_only_where_it_was_measured(configs, kind):
 
 def test_batch_invariance_takes_no_tile_that_reorders_k():
     layer = experts("nvfp4")
-    reordering = hopper_config(16, 128, 256, 2)
+    reordering = hopper_config(16, 128, 256, 3)
     selector = selector_with(layer, UP, {4.0: [reordering]})
     assert selector.choose(layer.problem(UP, 64, 16)).config == reordering
     for table in (selector.table, NO_TABLE):

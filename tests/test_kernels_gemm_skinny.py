@@ -186,7 +186,7 @@ def test_the_norm_adds_up_a_pending_sum_as_a_launch_of_its_own_would(kind):
     if kind == "splits":
         pending = PendingSum(pending.partials[:, :tokens].contiguous(), HALF)
     elif kind == "sorted pairs":
-        rows = torch.randperm(tokens * top_k, device=DEVICE, dtype=torch.int32)
+        rows = torch.randperm(tokens * top_k, device=DEVICE, dtype=torch.int32).masked_fill(ids.flatten() == 4, -1)
         pending = PendingSum(pending.partials[:1].to(HALF), HALF, routing._replace(pair_rows=rows))
     residual = randn(tokens, hidden)
     norm = Norm(randn(hidden), 1e-6)

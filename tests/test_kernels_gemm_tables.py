@@ -203,7 +203,9 @@ def launched_config(gemm, layer, role, tokens, rank):
     projection = meta_projection(num_experts, n, k, problem.weight_format, problem.parts, rank, layer.dtype)
     x = meta(tokens if role.gather else problem.m, n if role.transposed else k, dtype=layer.dtype)
     ids = meta(problem.m, dtype=torch.int32)
-    routing = None if role.dense else SortedTokens(ids, meta(num_experts + 1, dtype=torch.int32), ids, ids, layer.top_k)
+    routing = (
+        None if role.dense else SortedTokens(ids, meta(num_experts + 1, dtype=torch.int32), ids, ids, ids, layer.top_k)
+    )
     with recorded_launches(run=False, arguments=True) as launches:
         gemm.run(role, x, projection, routing, problem.activation)
     name, launch = next((name, launch) for name, launch in reversed(launches) if is_main_gemm(name, launch))

@@ -16,6 +16,7 @@ MAX_BLOCK_R = 32
 # From here on, Triton 3.6 leaves a fused shrink's MMA in flight while the next load overwrites its operand.
 MIN_BLOCK_M_UNSAFE_TO_FUSE = 64
 # Three stages of this size fit in 64 KiB, the least shared memory of any GPU that the capability table lists.
+MAX_SMALL_SHRINK_ROWS = 24  # Up to this many rows an expert, the shrink beside a small Hopper tile takes 16 at a time.
 MAX_SHRINK_STAGE_BYTES = 20 * 1024
 # Allowed for what the compiler allocates besides the tiles.
 SHARED_MEMORY_MARGIN = 1024
@@ -129,7 +130,7 @@ def lora_shrink_config(main: GemmConfig, rank: int, itemsize: int, rows_per_expe
     block_n = 64 if rank > MAX_BLOCK_R else lora_block_r(rank)
     if main.kernel == "hopper" and main.block_m <= 64 and rank <= 16:
         # It runs beside a GEMM that saturates memory, which makes every load slow, so it takes few and deep steps.
-        if main.block_m == 32 and rows_per_expert > 24:
+        if main.block_m == 32 and rows_per_expert > MAX_SMALL_SHRINK_ROWS:
             return GemmConfig(32, block_n, 256, num_warps=4, num_stages=3)
         return GemmConfig(16, block_n, 512, num_warps=4, num_stages=3)
     block_m = min(main.block_m, 64)

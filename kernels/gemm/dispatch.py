@@ -10,11 +10,20 @@ import torch
 from torch import Tensor
 
 from ..moe.permute import SortedTokens
-from ..operands import Activation, DeviceInfo, Projection, Weight
+from ..operands import Activation, DeviceInfo, Lora, Projection, Weight
 from ..quant.quant import quantize_activations
-from .config import W8A8_ROLES, GemmConfig, GemmProblem, GemmRole, fuses_lora_shrink, lora_shrink_config
+from .config import (
+    MAX_SMALL_SHRINK_ROWS,
+    W8A8_ROLES,
+    GemmConfig,
+    GemmProblem,
+    GemmRole,
+    fuses_lora_shrink,
+    lora_shrink_config,
+)
 from .grouped import grouped_gemm
-from .hopper.support import has_hopper_layout
+from .hopper.support import SMALL_SHRINK, SMALL_SHRINK_REGISTERS, has_hopper_layout, leaves_room_for_shrink
+from .ready_counters import NO_COUNTERS, ReadyCounters
 from .selector import GemmSelector
 from .split_k import split_k_gemm
 
@@ -61,6 +70,34 @@ def _already_finished() -> None:
     """The second phase of a GEMM that ran whole in the first."""
 
 
+def _launch_shrink(
+    role: GemmRole,
+    x: Tensor,
+    lora: Lora,
+    out: Tensor,
+    sorted_tokens: SortedTokens | None,
+    main: GemmConfig,
+    device_info: DeviceInfo,
+    ready: ReadyCounters,
+) -> None:
+    """Launch the LoRA shrink for a GEMM with the config `main`."""
+    rows_per_expert = len(out) / len(lora.a)
+    is_small = not role.dense and leaves_room_for_shrink(main) and rows_per_expert <= MAX_SMALL_SHRINK_ROWS
+    grouped_gemm(
+        x,
+        Weight(lora.a),
+        out,
+        sorted_tokens,
+        SMALL_SHRINK if is_small else lora_shrink_config(main, out.shape[1], x.itemsize, rows_per_expert),
+        device_info,
+        gather=role.gather,
+        out_scale=lora.scale,
+        max_registers=SMALL_SHRINK_REGISTERS if is_small else None,
+        x_ready=ready.x,
+        out_ready=ready.lora_shrunk,
+    )
+
+
 def begin_gemm(
     role: GemmRole,
     x: Tensor,
@@ -70,14 +107,15 @@ def begin_gemm(
     device_info: DeviceInfo,
     activation: Activation | None = None,
     save_for_backward: bool = False,
+    ready: ReadyCounters = NO_COUNTERS,
 ) -> tuple[GemmOutput, Callable[[], None]]:
     """Launch a projection up to its LoRA shrink. Return its outputs, and the call that launches the rest.
 
     `lora_shrunk` is filled now, and `out` and `preact` by that call. `x` and the adapter must be contiguous. With no
-    `sorted_tokens`, the layer is dense.
+    `sorted_tokens`, the layer is dense. Only the Hopper kernel takes `ready`.
     """
     weight, lora, bias = projection
-    num_experts, n, weight_columns = weight.shape
+    _, n, weight_columns = weight.shape
     if role.transposed:
         n = weight_columns
         bias = None
@@ -98,17 +136,7 @@ def begin_gemm(
     lora_shrunk = None
     if lora and not fused_shrink:
         lora_shrunk = x.new_empty(m, rank)
-        shrink_config = lora_shrink_config(config, rank, x.itemsize, rows_per_expert=m / num_experts)
-        grouped_gemm(
-            x,
-            Weight(lora.a),
-            lora_shrunk,
-            sorted_tokens,
-            shrink_config,
-            device_info,
-            gather=role.gather,
-            out_scale=lora.scale,
-        )
+        _launch_shrink(role, x, lora, lora_shrunk, sorted_tokens, config, device_info, ready)
     elif lora and save_for_backward:
         lora_shrunk = x.new_empty(m, rank)
 
@@ -128,6 +156,8 @@ def begin_gemm(
             lora_b=lora.b if lora else None,
             lora_shrunk=lora_shrunk,
             preact=preact,
+            input_ready=ready.lora_shrunk if lora else ready.x,
+            out_ready=ready.out,
         )
     else:
         finish = partial(
@@ -171,20 +201,10 @@ class GemmDispatcher:
         """Return the kernel and config for `m` rows of `dtype`."""
         return self.selector.select(gemm_problem(role, m, dtype, projection, activation, self.device_info))
 
-    def begin(
-        self,
-        role: GemmRole,
-        x: Tensor,
-        projection: Projection,
-        sorted_tokens: SortedTokens | None = None,
-        activation: Activation | None = None,
-        save_for_backward: bool = False,
-    ) -> tuple[GemmOutput, Callable[[], None]]:
-        """Select the config, and call `begin_gemm` with it."""
-        if self.fp8_activations and projection.weight.format == "fp8" and not role.transposed:
-            role = W8A8_ROLES[role.name]
-        config = self.select(role, _num_rows(x, sorted_tokens), x.dtype, projection, activation)
-        return begin_gemm(role, x, projection, sorted_tokens, config, self.device_info, activation, save_for_backward)
+    def role_for(self, role: GemmRole, projection: Projection) -> GemmRole:
+        """Return `role`, or its W8A8 twin where the projection runs as that."""
+        is_w8a8 = self.fp8_activations and projection.weight.format == "fp8" and not role.transposed
+        return W8A8_ROLES[role.name] if is_w8a8 else role
 
     def run(
         self,
@@ -195,7 +215,11 @@ class GemmDispatcher:
         activation: Activation | None = None,
         save_for_backward: bool = False,
     ) -> GemmOutput:
-        """Launch the whole projection."""
-        output, finish = self.begin(role, x, projection, sorted_tokens, activation, save_for_backward)
+        """Select the config, and launch the whole projection."""
+        role = self.role_for(role, projection)
+        config = self.select(role, _num_rows(x, sorted_tokens), x.dtype, projection, activation)
+        output, finish = begin_gemm(
+            role, x, projection, sorted_tokens, config, self.device_info, activation, save_for_backward
+        )
         finish()
         return output

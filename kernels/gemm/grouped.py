@@ -23,6 +23,7 @@ from ..quant.quant import (
     load_weight_tile,
 )
 from .config import GemmConfig, lora_block_r
+from .ready_counters import acquire
 
 # Programs that run together cover this many M tiles, so that both operands are found in L2.
 GROUP_M = tl.constexpr(8)
@@ -92,6 +93,8 @@ def _grouped_gemm_kernel(
     out_ptr,  # [M, N], or [M, N / 2] under a gated activation, or [splits, M, N] for split-K
     sorted_ids_ptr,  # [M], or None for a dense layer
     expert_offsets_ptr,  # [E + 1], or None for a dense layer
+    x_ready_ptr,  # This and the next are optional: see ready_counters.py.
+    out_ready_ptr,
     M,
     num_experts,
     top_k,
@@ -131,14 +134,17 @@ def _grouped_gemm_kernel(
 
     Grid: (an upper bound on the tiles, K splits). One program computes BLOCK_M rows of one expert by BLOCK_N columns.
     Where gate and up are concatenated, it takes BLOCK_N / 2 matching columns of each. Spare programs return at once.
-    PDL: waits at the start or, with DEFER_WAIT, after the main loop, which then overlaps the previous kernel.
+    PDL: waits at the start or, with DEFER_WAIT, after the main loop, which then overlaps the previous kernel. With
+    `x_ready_ptr`, only the last program waits, so that this kernel cannot end before the previous one.
     """
     dtype: tl.constexpr = x_ptr.dtype.element_ty
     HALF_N: tl.constexpr = BLOCK_N // 2
     W8A8: tl.constexpr = x_fp8_ptr is not None
     FUSED_SHRINK: tl.constexpr = lora_a_ptr is not None
-    gdc_wait(USE_PDL and not DEFER_WAIT)
+    gdc_wait(USE_PDL and not DEFER_WAIT and x_ready_ptr is None)
     gdc_launch_dependents(USE_PDL)
+    if x_ready_ptr is not None and tl.program_id(0) == tl.num_programs(0) - 1:
+        gdc_wait(USE_PDL)
 
     # Find this program's tile.
     num_n_tiles = tl.cdiv(N, BLOCK_N)
@@ -167,6 +173,10 @@ def _grouped_gemm_kernel(
         offs_n = n_tile * BLOCK_N + lanes
         n_mask = offs_n < N
 
+    if x_ready_ptr is not None:
+        while tl.load(x_ready_ptr + expert, volatile=True) < (end_row - first_row) * K:
+            pass
+        acquire()
     expert = expert.to(tl.int64)
     weight_ptr += expert * stride_weight_expert
     if weight_scale_ptr is not None:
@@ -306,6 +316,10 @@ def _grouped_gemm_kernel(
     elif ACTIVATION.function != "none":
         result, _, _ = activate(result.to(tl.float32), 0.0, ACTIVATION)
     tl.store(out_ptr + rows[:, None] * out_n + offs_n[None, :], result, row_mask[:, None] & n_mask[None, :])
+    if out_ready_ptr is not None:
+        num_written = tl.sum(row_mask.to(tl.int32)) * tl.sum(n_mask.to(tl.int32))
+        tl.debug_barrier()  # One thread counts for all.
+        tl.atomic_add(out_ready_ptr + expert, num_written, sem="release")
 
 
 def fp8_scale_block(weight: Weight) -> tuple[int, int]:
@@ -344,6 +358,9 @@ def grouped_gemm(
     out_scale: float | None = None,
     k_per_split: int | None = None,
     defer_wait: bool = False,
+    max_registers: int | None = None,
+    x_ready: Tensor | None = None,
+    out_ready: Tensor | None = None,
 ) -> None:
     """Launch the grouped GEMM to fill `out`. The kernel's signature has the arguments' shapes.
 
@@ -397,6 +414,8 @@ def grouped_gemm(
         out_ptr=out,
         sorted_ids_ptr=sorted_tokens.sorted_ids if sorted_tokens else None,
         expert_offsets_ptr=sorted_tokens.expert_offsets if sorted_tokens else None,
+        x_ready_ptr=x_ready,
+        out_ready_ptr=out_ready,
         M=m,
         num_experts=num_experts,
         top_k=sorted_tokens.top_k if sorted_tokens else 1,
@@ -432,5 +451,6 @@ def grouped_gemm(
         DEFER_WAIT=defer_wait and device_info.hopper,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
+        **({"maxnreg": max_registers} if max_registers else {}),
         **pdl_options(device_info.hopper),
     )

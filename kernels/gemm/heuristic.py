@@ -104,7 +104,7 @@ def _hopper_fp4_config(problem: GemmProblem) -> GemmConfig:
             hopper_config(128, 256, 128, 4) if problem.m > MAX_SMALL_TILE_DENSE_ROWS else hopper_config(32, 128, 256, 4)
         )
     if problem.rows_per_expert <= MAX_16_ROW_TILE_ROWS_PER_EXPERT:
-        return hopper_config(16, 128, 256, 2)
+        return hopper_config(16, 128, 256, 3)
     if problem.rows_per_expert <= MAX_SMALL_TILE_ROWS_PER_EXPERT:
         return hopper_config(32, 128, 256, 2)
     if problem.rows_per_expert <= MAX_64_ROW_TILE_ROWS_PER_EXPERT_FP4:

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..gemm.config import DOWN, DOWN_GRAD, UP, UP_GRAD
+from ..gemm.config import DOWN_GRAD, UP_GRAD
 from ..gemm.dispatch import GemmDispatcher
 from ..operands import Activation, DeviceInfo, Lora, Projection, needs_grad
 from .activation import activation_backward
 from .lora_grad import lora_grad
 from .permute import SortedTokens, moe_permute, moe_sum
+from .projections import begin_projections
 from .transpose import swap_outer_dims
 
 
@@ -120,10 +121,11 @@ class _FusedMoE(torch.autograd.Function):
         up = _with_contiguous_lora(up, x.dtype)
         down = _with_contiguous_lora(down, x.dtype)
         sorted_tokens = moe_permute(topk_ids, up.weight.shape[0], gemm.device_info)
-        hidden, preact, up_shrunk = gemm.run(UP, x, up, sorted_tokens, activation, save_for_backward)
-        down_output, finish_down_gemm = gemm.begin(DOWN, hidden, down, sorted_tokens, None, save_for_backward)
+        up_output, down_output, finish_down_gemm = begin_projections(
+            x, sorted_tokens, up, down, activation, gemm, save_for_backward
+        )
         if save_for_backward:
-            ctx.save_for_backward(x, topk_weights, preact, up_shrunk, down_output.lora_shrunk)
+            ctx.save_for_backward(x, topk_weights, up_output.preact, up_output.lora_shrunk, down_output.lora_shrunk)
             ctx.constants = constants
             ctx.sorted_tokens = sorted_tokens
         return torch.empty_like(x), _PendingOutput(finish_down_gemm, down_output.out, sorted_tokens)

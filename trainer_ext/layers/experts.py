@@ -106,12 +106,11 @@ def _run_local_experts(
     fp8_activations = quantizes_activations(weights[0])
     with torch.autocast(x.device.type, enabled=False):
         if activation and not trained:
+            if batch.is_decode and inputs is x and ops.uses_triton(x.device):
+                operands = x, expert_ids, routing_weights, up, down, activation
+                return decode_ops.moe(*operands, fp8_activations, batch.batch_invariant, batch.padding_mask)
             if batch.padding_mask is not None:
                 expert_ids = expert_ids.masked_fill(batch.padding_mask, len(weights[0]))
-            if batch.is_decode and inputs is x and ops.uses_triton(x.device):
-                return decode_ops.moe(
-                    x, expert_ids, routing_weights, up, down, activation, fp8_activations, batch.batch_invariant
-                )
             output = ops.fused_moe(
                 inputs,
                 expert_ids,

@@ -78,6 +78,7 @@ def moe(
     activation: Activation,
     fp8_activations: bool,
     batch_invariant: bool,
+    padding_mask: Tensor | None,
 ) -> PendingSum:
     """Apply the routed experts to `x` [T, hidden]. `kernels/moe/decode_moe.py` describes the op."""
     from ..kernels.moe.decode_moe import decode_moe
@@ -85,4 +86,4 @@ def moe(
     with torch.accelerator.device_index(x.device.index):
         gemm = ops.moe_dispatcher(x, topk_ids, topk_weights, up, down, activation, fp8_activations, batch_invariant)
         up, down = (each.with_contiguous_lora(x.dtype) for each in (up, down))
-        return decode_moe(x, topk_ids, topk_weights, up, down, activation, gemm)
+        return decode_moe(x, topk_ids, topk_weights, up, down, activation, gemm, padding_mask)

@@ -31,7 +31,6 @@ from .upload import upload
 # A decode batch is padded to the next of these sizes, each of which has a graph.
 CAPTURE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 MAX_NUM_SEQS = CAPTURE_SIZES[-1]
-MAX_UNMASKED_SIZE = 64  # Padding rows all choose the same experts, and in larger batches they would add whole tiles.
 PIGGYBACK_SIZE_STEP = 64  # A batch with prefill pieces is padded to a multiple of this, so that few graphs serve all.
 
 
@@ -210,12 +209,12 @@ class ModelRunner:
         rows = slice(state.size)
         tokens = state.tokens[rows]
         seq_lens = state.seq_lens[rows]
-        is_masked = self.use_graphs and state.size > MAX_UNMASKED_SIZE and self.group.size == 1
+        is_masked = self.use_graphs and self.group.size == 1
         batch = ForwardBatch(
             PagedAttention(self.spec, bindings.pool, state.attention_metadata()),
             DecodeRecurrence(bindings.slots, state.slots[rows]) if bindings.slots else None,
             latent_layers=self.spec.absorbed,
-            padding_mask=state.is_active[rows, None] == 0 if is_masked else None,
+            padding_mask=state.is_padding[rows] if is_masked else None,
             is_decode=True,
             lora_weights=bindings.model.lora_weights,
             layer_runner=FusedAddNorm(bindings.fused_layers) if bindings.fused_layers else None,

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from . import fp4
-from .epilogue import store_swapped, store_unswapped
+from .epilogue import count_as_ready, store_swapped, store_unswapped
 from .fp4_decode import mma_by_runs
 from .pipeline import (
     NUM_CONSUMERS,
@@ -38,6 +38,8 @@ def consumer(pipeline, outputs, sizes, CONSUMER: gl.constexpr, FLAGS: gl.constex
     tile = _wait_for_tile(pipeline, state)
     while tile.num_rows > 0:
         state = _run_tile(pipeline, outputs, sizes, state, lora_slot, tile, FLAGS.BLOCK_M, CONSUMER, FLAGS)
+        if outputs.ready_ptr is not None:
+            count_as_ready(outputs, tile, NUM_CONSUMERS * tile.n_tile + CONSUMER, sizes.N, FLAGS)
         if FLAGS.LORA_SLOTS > 0:
             lora_slot = (lora_slot + 1) % FLAGS.LORA_SLOTS
         tile = _wait_for_tile(pipeline, state)

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...moe.activation import activate
-from .pipeline import coalesced_layout, mma_shared_layout
+from .pipeline import coalesced_layout, mma_shared_layout, warpgroup_barrier
 
 MAX_STAGED_ROWS = gl.constexpr(32)
 LOG2_E = gl.constexpr(1.4426950408889634)
@@ -23,6 +23,7 @@ class Outputs(NamedTuple):
     preact_ptr: gl.tensor
     save_preact: gl.tensor
     bias_ptr: gl.tensor
+    ready_ptr: gl.tensor
 
 
 @gluon.jit
@@ -116,6 +117,15 @@ def store_swapped(result, outputs, first_row, num_rows, n_block, N, EVEN_FIRST: 
             gl.store(out_ptrs, gl.convert_layout(interleaved.reshape(ROWS, COLUMNS), layout, assert_trivial=True), mask)
         else:
             gl.store(outputs.out_ptr + rows * N + columns, staged.load(layout), mask)
+
+
+@gluon.jit
+def count_as_ready(outputs, tile, n_block, N, FLAGS: gl.constexpr):
+    """Add the elements that a consumer has stored of a tile to their expert's ready counter."""
+    PER_OUTPUT: gl.constexpr = 1 if FLAGS.ACTIVATION.layout == "ungated" else 2
+    num_columns = gl.minimum(gl.maximum(N - n_block * FLAGS.CONSUMER_N, 0), FLAGS.CONSUMER_N) // PER_OUTPUT
+    warpgroup_barrier()  # One thread counts for all.
+    gl.atomic_add(outputs.ready_ptr + tile.expert, tile.num_rows * num_columns, sem="release")
 
 
 @gluon.jit

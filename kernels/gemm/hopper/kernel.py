@@ -127,6 +127,8 @@ def _hopper_gemm_kernel(
     sorted_ids_ptr,  # [M] to gather x by token, or None
     expert_offsets_ptr,  # [E + 1], or None for a dense layer
     tile_counter_ptr,  # [1], or None for a dense layer
+    input_ready_ptr,  # This and the next are optional: see ready_counters.py. It counts lora_shrunk, or without LoRA x.
+    out_ready_ptr,
     M,
     num_experts,
     top_k,
@@ -160,6 +162,7 @@ def _hopper_gemm_kernel(
     BLOCK_N columns. It takes the next ones from the tile counter or, in a dense layer, by striding.
     Synchronization: the warpgroups meet only at the barriers of `Pipeline`.
     PDL: waits at the start. With LoRA it overlaps the shrink, and the producer waits just before it loads that result.
+    With `input_ready_ptr` the producer waits at its end, so that this kernel cannot end before the previous one.
     """
     CONSUMER_N: gl.constexpr = BLOCK_N // NUM_CONSUMERS
     FLAGS: gl.constexpr = Flags(
@@ -233,12 +236,21 @@ def _hopper_gemm_kernel(
         mbarrier.init(full.index(stage), 1 + 128)
         mbarrier.init(empty.index(stage), NUM_CONSUMERS)
     hopper.fence_async_shared()  # So that TMA sees the initialized barriers.
-    if RANK == 0:
+    if RANK == 0 and input_ready_ptr is None:
         gdc_wait()
     gdc_launch_dependents()
 
-    outputs = Outputs(out_ptr, preact_ptr, save_preact, bias_ptr)
-    inputs = Inputs(weight_desc, x_ptr, x_scale_ptr, weight_scale_ptr, global_scale_ptr, lora_b_ptr, lora_shrunk_ptr)
+    outputs = Outputs(out_ptr, preact_ptr, save_preact, bias_ptr, out_ready_ptr)
+    inputs = Inputs(
+        weight_desc,
+        x_ptr,
+        x_scale_ptr,
+        weight_scale_ptr,
+        global_scale_ptr,
+        lora_b_ptr,
+        lora_shrunk_ptr,
+        input_ready_ptr,
+    )
     sizes = Sizes(N, K, part_rows)
     routing = Routing(sorted_ids_ptr, expert_offsets_ptr, tile_counter_ptr, M, num_experts, top_k)
     # The first function runs on the kernel's own four warps, with the registers that the other two leave.
@@ -339,10 +351,12 @@ def hopper_gemm(
     lora_b: Tensor | None = None,
     lora_shrunk: Tensor | None = None,
     preact: Tensor | None = None,
+    input_ready: Tensor | None = None,
+    out_ready: Tensor | None = None,
 ) -> None:
     """Launch the Hopper GEMM to fill `out`, and `preact` if it is given. The kernel's signature has the shapes.
 
-    With LoRA, the previous kernel must write none of the inputs but `lora_shrunk`.
+    With LoRA, the previous kernel must write none of the inputs but `lora_shrunk`, and what `input_ready` covers.
     """
     x_data, x_scale = x if isinstance(x, QuantizedActivations) else (x, None)
     data = weight.data
@@ -399,6 +413,8 @@ def hopper_gemm(
         sorted_ids_ptr=sorted_tokens.sorted_ids if sorted_tokens and gather else None,
         expert_offsets_ptr=sorted_tokens.expert_offsets if sorted_tokens else None,
         tile_counter_ptr=sorted_tokens.tile_counter if sorted_tokens else None,
+        input_ready_ptr=input_ready,
+        out_ready_ptr=out_ready,
         M=m,
         num_experts=num_experts,
         top_k=sorted_tokens.top_k if sorted_tokens else 1,

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
+from ..ready_counters import acquire
 from .fp4 import WORD_COLUMNS
 from .pipeline import (
     NUM_CONSUMERS,
@@ -44,6 +45,7 @@ class Inputs(NamedTuple):
     global_scale_ptr: gl.tensor
     lora_b_ptr: gl.tensor
     lora_shrunk_ptr: gl.tensor
+    ready_ptr: gl.tensor
 
 
 class Routing(NamedTuple):
@@ -195,7 +197,8 @@ def _load_lora(pipeline, inputs, slot, tile, first_rank, N, RANK: gl.constexpr, 
 @gluon.jit
 def _load_lora_steps(pipeline, inputs, state, tile, N, RANK: gl.constexpr, FLAGS: gl.constexpr):
     """Fill a stage with each block of ranks. Returns the pipeline's next state."""
-    gdc_wait()  # For the LoRA shrink. The consumers store only after these stages, and so after this.
+    if inputs.ready_ptr is None:
+        gdc_wait()  # For the LoRA shrink. The consumers store only after these stages, and so after this.
     for step in range(FLAGS.LORA_STEPS):
         mbarrier.wait(pipeline.empty.index(state.stage), state.phase)
         _load_lora(pipeline, inputs, state.stage, tile, step * pipeline.lora_b.shape[1], N, RANK, FLAGS)
@@ -219,6 +222,17 @@ def _locate_tile(index, expert, expert_first_row, expert_rows, num_n_tiles, BLOC
     earlier_rows = (first_m_tile + index_in_group % group_size_m) * BLOCK_M
     n_tile = index_in_group // group_size_m
     return Tile(expert_first_row + earlier_rows, gl.minimum(expert_rows - earlier_rows, BLOCK_M), n_tile, expert)
+
+
+@gluon.jit
+def _wait_for_expert(ready_ptr, expert, experts, sizes, BLOCK_E: gl.constexpr):
+    """Spin until the inputs of all experts up to this one are written. Return the first whose inputs are not."""
+    num_ready = gl.to_tensor(0)
+    while num_ready <= expert:
+        counts = gl.load(ready_ptr + experts, sizes > 0, other=0, volatile=True)
+        num_ready = gl.min(gl.where(counts < sizes, experts, BLOCK_E), 0)
+    acquire()
+    return num_ready
 
 
 @gluon.jit
@@ -248,6 +262,7 @@ def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.c
     # On a new barrier, a wait for phase 1 returns at once, so the first lap finds every stage empty.
     state = PipelineState(stage=gl.to_tensor(0), phase=gl.to_tensor(1))
     lora_slot = gl.to_tensor(0)
+    num_ready = gl.to_tensor(0)
     while tile_id < num_tiles:
         if GROUPED:
             expert = gl.sum((end_tiles <= tile_id).to(gl.int32), 0)
@@ -276,6 +291,9 @@ def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.c
             if k_start == 0:
                 _start_tile(pipeline, inputs, stage, tile, sizes, FLAGS)
             _load_weight(pipeline, inputs.weight_desc, stage, expert, tile.n_tile, k_start, FLAGS)
+            if inputs.ready_ptr is not None and expert >= num_ready:  # The weight is on its way meanwhile.
+                input_sizes = rows_per_expert * (RANK if RANK > 0 else K)
+                num_ready = _wait_for_expert(inputs.ready_ptr, expert, experts, input_sizes, BLOCK_E)
             x_mask = row_mask[:, None]
             if FLAGS.RAGGED:
                 x_mask = x_mask & (offs_k < K - k_start)  # A masked copy writes zeros.
@@ -287,8 +305,8 @@ def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.c
             if FLAGS.W8A8:
                 cp_async(pipeline.x_scale.index(stage), x_scale_ptrs + k_start // SCALE_BLOCK)
             if FLAGS.LORA_SLOTS > 0 and k_start + BLOCK_K >= K:
-                # The previous kernel is the LoRA shrink. The consumers store only after this stage, and so after this.
-                gdc_wait()
+                if inputs.ready_ptr is None:
+                    gdc_wait()  # For the LoRA shrink. The consumers store only after this stage, and so after this.
                 _load_lora(pipeline, inputs, lora_slot, tile, 0, N, RANK, FLAGS)
                 lora_slot = (lora_slot + 1) % FLAGS.LORA_SLOTS
             # Each thread arrives once its copies have landed.
@@ -311,3 +329,5 @@ def producer(pipeline, inputs, routing, sizes, RANK: gl.constexpr, BLOCK_E: gl.c
     _finish_stage_without_weight(pipeline, state.stage)
     async_copy.commit_group()
     async_copy.wait_group(0)
+    if inputs.ready_ptr is not None:
+        gdc_wait()

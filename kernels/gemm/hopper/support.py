@@ -22,6 +22,9 @@ SCALE_ALIGNMENT = 4
 MIN_BLOCK_E = 128
 # Three warpgroups.
 NUM_WARPS = 12
+# A LoRA shrink that fits into what two programs of 16 rows leave of an SM: 48 KiB, and these registers for each thread.
+SMALL_SHRINK = GemmConfig(16, 16, 256, num_warps=4, num_stages=4)
+SMALL_SHRINK_REGISTERS = 80
 # The kernels in this package have a main loop for each.
 FORMATS = ("plain", "fp8", "nvfp4", "mxfp4")
 
@@ -90,6 +93,11 @@ def programs_per_sm(config: GemmConfig) -> int:
     return 2 if config.block_m <= 32 and config.block_n == 128 and config.num_stages <= 3 else 1
 
 
+def leaves_room_for_shrink(config: GemmConfig) -> bool:
+    """Return whether a program of SMALL_SHRINK fits on an SM beside those of this config."""
+    return config.kernel == "hopper" and config.block_m <= (16 if programs_per_sm(config) == 2 else 32)
+
+
 def reorders_k(config: GemmConfig) -> bool:
     """Return whether the tile sums K in another order than the rest: see `fp4_decode.py`."""
     return config.block_k == 256
@@ -104,7 +112,7 @@ def configs_for(problem: GemmProblem) -> list[GemmConfig]:
         return large
     if problem.weight_format.endswith("fp4"):
         return [
-            hopper_config(16, 128, 256, 2),
+            hopper_config(16, 128, 256, 3),
             hopper_config(32, 128, 256, 4 if problem.role.dense else 2),
             hopper_config(32, 128, 128, 3),
             hopper_config(32, 256, 128, 4),
