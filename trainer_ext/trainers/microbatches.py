@@ -1,5 +1,10 @@
-"""Bring the completions of a prompt into one micro-batch, so that the update runs the prompt once."""
+"""Bring the completions of a prompt into one micro-batch, so that the update runs the prompt once.
 
+Those that fill several are dealt out by length. The longest micro-batch then sets a lower peak of memory, and the
+shortest waits less for the host.
+"""
+
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
@@ -7,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..kernels.int_math import cdiv
 from ..log import log_once
 
 Batch = dict[str, Any]
@@ -48,12 +54,30 @@ def regroup_by_prompt(batches: list[Batch], first: int, accumulation_steps: int,
     return regrouped
 
 
+def _balanced_orders(prompt_numbers: list[int], lengths: list[int], num_batches: int) -> list[list[int]]:
+    """Return each micro-batch's rows. A prompt keeps the places that sorting gives it, and deals its longest first."""
+    batch_size = cdiv(len(lengths), num_batches)
+    orders: list[list[int]] = [[] for _ in range(num_batches)]
+    totals = [0] * num_batches
+    by_prompt = sorted(range(len(lengths)), key=prompt_numbers.__getitem__)
+    for _, members in groupby(enumerate(by_prompt), lambda member: prompt_numbers[member[1]]):
+        places, rows = zip(*members, strict=True)
+        vacancies = Counter(place // batch_size for place in places)
+        for row in sorted(rows, key=lengths.__getitem__, reverse=True):
+            index = min(+vacancies, key=totals.__getitem__)
+            vacancies[index] -= 1
+            totals[index] += lengths[row]
+            orders[index].append(row)
+    return [sorted(order, key=lambda row: (prompt_numbers[row], row)) for order in orders]
+
+
 def _sort_by_prompt(batches: list[Batch]) -> list[Batch]:
     prompts = torch.cat([batch["prompt_ids"] for batch in batches]).cpu()
     distinct, prompt_numbers = prompts.unique(dim=0, return_inverse=True)
     if len(distinct) == len(prompts):
         return batches
-    orders = prompt_numbers.argsort(stable=True).chunk(len(batches))
+    lengths = torch.cat([batch["completion_mask"].sum(1) for batch in batches]).tolist()
+    orders = _balanced_orders(prompt_numbers.tolist(), lengths, len(batches))
     width = max(batch["completion_ids"].shape[1] for batch in batches)
     results = [dict(batch) for batch in batches]
     for key in batches[0].keys() - PER_BATCH_KEYS:
