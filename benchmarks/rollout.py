@@ -9,14 +9,14 @@ from peft import LoraConfig
 from workload import GROUP, LORA_RANK, PROMPT_LENGTH, ceilings, now
 
 from trainer_ext import load_model
-from trainer_ext.cuda_graphs.piecewise import PiecewiseGraphRunner
 from trainer_ext.rollout.generate import complete
 from trainer_ext.rollout.model_runner import CAPTURE_SIZES
 from trainer_ext.rollout.sequence import SamplingParams, Sequence
+from trainer_ext.rollout.session import kept_prefill_runner
 
 
-def timed(model, prefill_runner: PiecewiseGraphRunner | None, lengths: list[int], prompt: int = PROMPT_LENGTH) -> float:
-    """The engine learns a row's length as it would from a stop token: when the row gets there."""
+def timed(model, lengths: list[int], prompt: int = PROMPT_LENGTH) -> float:
+    """Run as `generate` does. The engine learns a row's length as from a stop token: when the row gets there."""
     rng = random.Random(0)
     prompts = [tuple(rng.choices(range(20000, 100000), k=prompt)) for _ in lengths[::GROUP]]
     rows = [
@@ -29,7 +29,9 @@ def timed(model, prefill_runner: PiecewiseGraphRunner | None, lengths: list[int]
         for index, length in enumerate(lengths)
     ]
     start = now()
-    complete(model, rows, SamplingParams(), record_routes=True, progress=False, prefill_runner=prefill_runner)
+    complete(
+        model, rows, SamplingParams(), record_routes=True, progress=False, prefill_runner=kept_prefill_runner(model)
+    )
     return now() - start
 
 
@@ -49,20 +51,18 @@ if __name__ == "__main__":
     parser.add_argument("--shape", choices=SHAPES, default=REFERENCE)
     parser.add_argument("--layers", type=int)
     parser.add_argument("--rows", type=int, nargs="+", help="only these batch sizes, and no uneven lengths")
-    parser.add_argument("--prefill-graphs", action="store_true", help="prefill from CUDA graphs, as the trainers do")
     options = parser.parse_args()
     floors = Floor(options.shape, options.layers, options.weight_format, LORA_RANK, *ceilings())
     model = load_model(
         build(options.shape, options.layers), LoraConfig(r=LORA_RANK), weight_format=options.weight_format
     )
-    runner = PiecewiseGraphRunner(training=False) if options.prefill_graphs else None
     print(torch.cuda.get_device_name())
     torch.cuda.reset_peak_memory_stats()
     for batch in options.rows or CAPTURE_SIZES:
-        timed(model, None, [1] * batch, 1)  # Captures its graph.
+        timed(model, [1] * batch, 1)  # Captures its graph.
     for batch in options.rows or (1, 8, 64, 256, 512):
-        timed(model, runner, [1] * batch)  # Captures its prefill.
-        report(f"batch {batch}, 128 tokens each", [128] * batch, timed(model, runner, [128] * batch), floors)
+        timed(model, [1] * batch)  # Captures its prefill.
+        report(f"batch {batch}, 128 tokens each", [128] * batch, timed(model, [128] * batch), floors)
     if not options.rows:
         lengths = random.Random(0).choices(range(32, 2049), k=512)
-        report("512 rows of 32 to 2,048 tokens", lengths, timed(model, runner, lengths), floors)
+        report("512 rows of 32 to 2,048 tokens", lengths, timed(model, lengths), floors)

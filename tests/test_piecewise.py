@@ -1,6 +1,7 @@
 """Decoder layers replayed from CUDA graphs, against stock. Without a GPU, `support/tape.py` stands in for them."""
 
 import gc
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -31,7 +32,7 @@ from support.tiny import (
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.rnn import pad_sequence
 
-from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, load_model
+from trainer_ext import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer, generate, load_model
 from trainer_ext.cuda_graphs import piecewise, segments
 from trainer_ext.cuda_graphs.piecewise import CAPTURE_SIZES
 from trainer_ext.layers.decoder_layer import is_capturable, set_layer_body
@@ -42,6 +43,7 @@ from trainer_ext.models.patch import apply_fast_paths
 from trainer_ext.models.probe import probe, run_backbone
 from trainer_ext.models.specs import SPECS
 from trainer_ext.platforms import memory, ops
+from trainer_ext.rollout import session
 from trainer_ext.rollout.generate import complete
 from trainer_ext.rollout.sequence import SamplingParams, Sequence
 from trainer_ext.scoring.forward import IGNORE_INDEX, ScoringOptions, score_completions, score_tokens
@@ -356,6 +358,34 @@ def test_prefill_sees_each_step(replayed, monkeypatch):
         for weight in model.parameters():
             weight.data *= 1 + weight.requires_grad
     assert replayed == [7, 5]
+
+
+@each_family(DISTINCT_FAMILIES, "qwen3_5_moe_text")
+def test_generate_keeps_its_prefill_graphs_until_the_model_goes(family, replayed, monkeypatch):
+    if DEVICE.type == "cpu":  # The tape stands in for piecewise graphs alone.
+        runner = session.ModelRunner
+        monkeypatch.setattr(session, "ModelRunner", lambda *arguments: runner(*arguments[:-1], use_graphs=False))
+    monkeypatch.setattr(session, "free_memory", lambda _: 2**34)
+    ours, stock = pair(tiny(family), default_targets())
+    runner_class = piecewise.PiecewiseGraphRunner
+    captures = []
+    capture = runner_class._capture
+    monkeypatch.setattr(runner_class, "_capture", lambda *arguments: captures.append(1) or capture(*arguments))
+    for prompt in token_lists(6, 4):
+        output = generate(ours, [prompt], max_new_tokens=1)
+        wanted = forward_logprobs(stock, prompt, output.completion_ids[0])
+        assert output.logprobs[0] == pytest.approx(wanted.tolist(), abs=2e-4)
+    assert len(replayed) == 2 * len(captures) == 2 * num_capturable(ours)
+    alive = weakref.ref(base_model(ours))
+    del ours
+    gc.collect()
+    assert alive() is None
+
+
+def test_generate_prefills_eagerly_when_memory_is_short_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(session, "free_memory", lambda _: 2**32)
+    assert session.kept_prefill_runner(load_model(tiny(), lora())) is None
+    assert "prefill does not run from CUDA graphs" in caplog.text
 
 
 def hook(model):

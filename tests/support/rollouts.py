@@ -61,6 +61,8 @@ def limit_memory(monkeypatch, budget):
 def run_ahead_eagerly(monkeypatch, ahead=True):
     """Schedule as with CUDA graphs, and run each step eagerly."""
     monkeypatch.setattr(ops, "has_graphs", lambda _: ahead)
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(session, "supports_piecewise_graphs", lambda *_: False)
     monkeypatch.setattr(model_runner.ModelRunner, "_decode_and_capture", model_runner.ModelRunner._decode)
 
 

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layers.decoder_layer import is_capturable, layer_body
+from ..layers.decoder_layer import decoder_layer_forward, is_capturable, layer_body
 from ..layers.forward_batch import ForwardBatch, current_batch
 from ..layers.lm_head import LM_HEAD_BYTES
-from ..layers.overrides import HFModule, has_foreign_hooks
+from ..layers.overrides import HFModule, has_foreign_hooks, override_of
 from ..layers.recompute import saving_inputs
 from ..layers.routing_replay import RouterHooks, router_hooks
 from ..log import log_once
-from ..models.inspection import experts_per_token
+from ..models.inspection import base_model, decoder_layers, experts_per_token
+from ..models.specs import spec_of
+from ..platforms import ops
 from ..platforms.memory import free_memory, release_cached_memory
 from .arguments import extract_tensors
 from .capture import GraphCapturer
@@ -32,6 +34,7 @@ CAPTURE_SIZES = (512, 1024, *(128 + size for size in (2048, 3072, 4096, 5120, 61
 MAX_MULTIPLY_ADDS = 1e12  # Tokens times active weights. Past this a layer keeps the GPU busy anyway.
 MAX_STATES = 3  # Of one layer: the policy with gradients, the policy without, and the reference.
 MIN_SPARE_TO_KEEP_SMALLER = 8 * 2**30  # For the optimizer's state and the KV cache, which may be yet to come.
+MIN_FREE_FOR_PREFILL_GRAPHS = 8 * 2**30  # With less, the KV cache has more use for their memory.
 
 
 class _GraphKey(NamedTuple):
@@ -233,6 +236,25 @@ class PiecewiseGraphRunner:
         workspace = 2 * self.capturer.reserved_bytes * num_tokens / self.static.capacity
         if free_memory(x.device) < saved_inputs + workspace + LM_HEAD_BYTES + spare:
             self._release()
+
+
+def supports_piecewise_graphs(model: nn.Module, device: torch.device, is_sharded: bool) -> bool:
+    """Return whether a runner could replay this model's layers."""
+    base = base_model(model)
+    is_patched = any(override_of(layer) is decoder_layer_forward for layer in decoder_layers(base))
+    if not (ops.has_graphs(device) and is_patched and spec_of(base.config).piecewise_graphs):
+        return False  # `patch_model` has said so.
+    if is_sharded:
+        log_once("A sharded model's layers do not run from CUDA graphs, so small batches wait for the host.")
+    return not is_sharded
+
+
+def new_prefill_runner(free_bytes: int, max_tokens: float = math.inf) -> PiecewiseGraphRunner | None:
+    """Return a runner for prefill, unless memory is short."""
+    if free_bytes < MIN_FREE_FOR_PREFILL_GRAPHS:
+        log_once("GPU memory is short, so prefill does not run from CUDA graphs, and waits for the host.")
+        return None
+    return PiecewiseGraphRunner(training=False, max_tokens=max_tokens)
 
 
 def _refuse(reason: str) -> Tensor | None:

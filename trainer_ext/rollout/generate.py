@@ -32,7 +32,14 @@ from .options import (
 )
 from .rollout_model import LayerRunner
 from .sequence import SamplingParams, Sequence, derive_seed
-from .session import KVCache, check_kv_cache_dtype, engine_obstacle, open_engine, open_rollout_model
+from .session import (
+    KVCache,
+    check_kv_cache_dtype,
+    engine_obstacle,
+    kept_prefill_runner,
+    open_engine,
+    open_rollout_model,
+)
 
 MAX_SEQUENCES = 2**22  # Each is a Python object from the start, so this many take gigabytes.
 PROGRESS_DELAY_SECONDS = 10  # A shorter rollout shows no progress bar.
@@ -96,7 +103,9 @@ def generate(
         with nullcontext() if streamer is None else _streaming(streamer, sequences), unsharded(model):
             stand_in = stand_ins.get(base_model(model))
             if not (stand_in and stand_in(sequences, params, kv_cache_dtype)) and sequences:
-                complete(model, sequences, params, kv_cache_dtype or "auto", progress=streamer is None)
+                dtype = kv_cache_dtype or "auto"
+                runner = kept_prefill_runner(model)
+                complete(model, sequences, params, dtype, progress=streamer is None, prefill_runner=runner)
     return Generation(
         [each.output_ids for each in sequences],
         [each.logprobs for each in sequences],

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..cuda_graphs.guards import fingerprint
+from ..cuda_graphs.piecewise import new_prefill_runner, supports_piecewise_graphs
 from ..errors import InputError
 from ..kernels.attention.kv_cache import KVCachePool, block_id_dtype
 from ..kernels.operands import Lora
@@ -23,9 +24,11 @@ from ..log import log_once
 from ..models.batch_invariance import cache_obstacle, check_batch_invariance, refuse_batch_invariance
 from ..models.inspection import adapter_obstacle, base_model, experts_per_token, is_batch_invariant, logit_transform
 from ..models.probe import probe
+from ..parallel.fsdp import sharded_layers
 from ..platforms import ops
 from ..platforms.capabilities import require_fp8_hardware
 from ..platforms.device import detect
+from ..platforms.memory import free_memory
 from .block_manager import BlockManager
 from .decode_batch import DecodeBatch
 from .engine import Engine, EngineStats
@@ -43,6 +46,7 @@ from .state_slots import SlotPool
 KV_CACHE_DTYPES = {"auto": None, "fp8": E4M3}
 MAX_PREFILL_TOKENS = 8192  # More gain no speed, and take more memory.
 MIN_PREFILL_TOKENS = 256
+MAX_KEPT_PREFILL_TOKENS = 4224  # Up to here a forward mostly waits for the host, and its graphs hold little memory.
 MIN_DECODE_SEQS = 16
 MIN_PREFILL_SEQS = 8
 # A model with no attention is scheduled by blocks like any other. At this size, 32-bit ids reach all its chunks.
@@ -56,6 +60,7 @@ class _ModelState:
     lora_buffers: dict[int, Lora] = field(default_factory=dict)
     guards: list[Any] = field(default_factory=list)
     runner: ModelRunner | None = None
+    prefill_runner: LayerRunner | None = None
     is_open: bool = False
 
 
@@ -87,8 +92,19 @@ def engine_obstacle(model: nn.Module) -> str | None:
         return adapter_obstacle(model) or probe(base_model(model)).packing
 
 
+def kept_prefill_runner(model: nn.Module) -> LayerRunner | None:
+    """Return the piecewise graphs of rollouts outside a trainer, if they apply. They last as the decode graphs do."""
+    base = base_model(model)
+    state = _states.setdefault(base, _ModelState())
+    is_sharded = bool(sharded_layers(base)) or expert_group_of(base).size > 1
+    if not supports_piecewise_graphs(base, base.device, is_sharded):
+        return None
+    state.prefill_runner = state.prefill_runner or new_prefill_runner(free_memory(base.device), MAX_KEPT_PREFILL_TOKENS)
+    return state.prefill_runner
+
+
 def release_cuda_graphs(model: nn.Module) -> None:
-    """Free a model's decode graphs and its copy of the adapters. The next rollout makes them again."""
+    """Free a model's rollout graphs and its copy of the adapters. The next rollout makes them again."""
     _states.pop(base_model(model), None)
 
 

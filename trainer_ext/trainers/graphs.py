@@ -4,17 +4,11 @@ import torch
 from torch import nn
 from transformers import TrainingArguments
 
-from ..cuda_graphs.piecewise import PiecewiseGraphRunner
-from ..layers.decoder_layer import decoder_layer_forward
-from ..layers.overrides import override_of
+from ..cuda_graphs.piecewise import PiecewiseGraphRunner, new_prefill_runner, supports_piecewise_graphs
 from ..log import log_once
-from ..models.inspection import base_model, decoder_layers
-from ..models.specs import spec_of
-from ..platforms import ops
 from ..platforms.memory import free_memory
 
 MIN_FREE_FOR_GRAPHS = 3 * 2**30  # The graphs keep their workspace, so they are used only with this much to spare.
-MIN_FREE_FOR_PREFILL_GRAPHS = 8 * 2**30  # With less, the KV cache has more use for their memory.
 MIN_FREE_PER_TOKEN = 640 * 2**10  # The workspace grows with the largest batch that they serve.
 
 
@@ -30,14 +24,7 @@ class LayerGraphs:
     ) -> None:
         """Make the runners, if the device has graphs and room for them. A resumed run decides the same way."""
         self.stop()
-        if not (getattr(args, "layer_graphs", True) and ops.has_graphs(args.device)):
-            return
-        base = base_model(model)
-        is_patched = any(override_of(layer) is decoder_layer_forward for layer in decoder_layers(base))
-        if not (is_patched and spec_of(base.config).piecewise_graphs):
-            return  # `patch_model` has said so.
-        if is_sharded:
-            log_once("A sharded model's layers do not run from CUDA graphs, so small batches wait for the host.")
+        if not (getattr(args, "layer_graphs", True) and supports_piecewise_graphs(model, args.device, is_sharded)):
             return
         room = free_memory(args.device) - _optimizer_bytes_to_come(model, optimizer)
         if room < MIN_FREE_FOR_GRAPHS:
@@ -48,10 +35,7 @@ class LayerGraphs:
             )
             return
         self.update = PiecewiseGraphRunner(training=True, max_tokens=room // MIN_FREE_PER_TOKEN)
-        if room >= MIN_FREE_FOR_PREFILL_GRAPHS:
-            self.prefill = PiecewiseGraphRunner(training=False)
-        else:
-            log_once("GPU memory is short, so prefill does not run from CUDA graphs, and waits for the host.")
+        self.prefill = new_prefill_runner(room)
 
     def stop(self) -> None:
         self.update = None
