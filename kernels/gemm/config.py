@@ -16,8 +16,8 @@ MAX_BLOCK_R = 32
 # From here on, Triton 3.6 leaves a fused shrink's MMA in flight while the next load overwrites its operand.
 MIN_BLOCK_M_UNSAFE_TO_FUSE = 64
 # Three stages of this size fit in 64 KiB, the least shared memory of any GPU that the capability table lists.
-MAX_SMALL_SHRINK_ROWS = 24  # Up to this many rows an expert, the shrink beside a small Hopper tile takes 16 at a time.
 MAX_SHRINK_STAGE_BYTES = 20 * 1024
+MAX_SMALL_SHRINK_ROWS = 24  # Up to this many rows an expert, the shrink beside a small Hopper tile takes 16 at a time.
 # Allowed for what the compiler allocates besides the tiles.
 SHARED_MEMORY_MARGIN = 1024
 # A split of K must be whole steps of both the GEMM and its LoRA shrink, whose BLOCK_K is therefore at most this.

@@ -4,7 +4,7 @@ A counter holds how many elements of one expert's rows are written. The writer a
 the reader spins until it is complete, in place of the PDL wait. That cannot deadlock: under PDL the reader starts only
 once every program of the writer has, and without PDL only once they have all ended.
 
-Gluon can call the JIT functions too. They are PTX, so they run on NVIDIA GPUs only.
+Gluon can call `acquire` too. It is PTX, so it runs on NVIDIA GPUs only.
 """
 
 from typing import NamedTuple

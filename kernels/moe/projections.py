@@ -12,7 +12,7 @@ from torch import Tensor
 from ..gemm.config import DOWN, UP
 from ..gemm.dispatch import GemmDispatcher, GemmOutput, begin_gemm
 from ..gemm.hopper.support import leaves_room_for_shrink
-from ..gemm.ready_counters import ReadyCounters
+from ..gemm.ready_counters import NO_COUNTERS, ReadyCounters
 from ..operands import Activation, Projection
 from .permute import SortedTokens
 
@@ -35,7 +35,7 @@ def begin_projections(
     down_role = gemm.role_for(DOWN, down)
     up_config = gemm.select(up_role, m, x.dtype, up, activation)
     down_config = gemm.select(down_role, m, x.dtype, down)
-    up_ready = down_ready = ReadyCounters()
+    up_ready = down_ready = NO_COUNTERS
     down_tokens = sorted_tokens
     has_room = leaves_room_for_shrink(up_config) and leaves_room_for_shrink(down_config)
     # In W8A8, the activations' quantization stands between the two.

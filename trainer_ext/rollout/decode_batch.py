@@ -120,7 +120,6 @@ class DecodeBatch:
         self.seq_lens = zeros(torch.int32)
         self.prompt_lens = zeros(torch.int32)
         self.is_active = zeros(torch.int32)
-        self.is_padding = zeros(torch.bool, 1)
         self.prefix_lens = zeros(torch.int32)
         self.slots = zeros(torch.int64)
         self.cascade_groups = zeros(torch.int32, 2)
@@ -192,7 +191,6 @@ class DecodeBatch:
         self.seq_lens[:size] = state.seq_len
         self.prompt_lens[:size] = state.prompt_len
         self.is_active[:size] = state.is_active
-        self.is_padding[:size, 0] = state.is_active == 0
         self.prefix_lens[:size] = state.prefix_len
         has_stopped = (previous_rows >= 0) & (self.slots[previous_rows] == NO_SLOT)  # The host may not know yet.
         self.slots[:size] = torch.where(has_stopped, NO_SLOT, state.slot)

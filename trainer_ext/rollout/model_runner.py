@@ -214,7 +214,7 @@ class ModelRunner:
             PagedAttention(self.spec, bindings.pool, state.attention_metadata()),
             DecodeRecurrence(bindings.slots, state.slots[rows]) if bindings.slots else None,
             latent_layers=self.spec.absorbed,
-            padding_mask=state.is_padding[rows] if is_masked else None,
+            padding_mask=state.is_active[rows, None] == 0 if is_masked else None,
             is_decode=True,
             lora_weights=bindings.model.lora_weights,
             layer_runner=FusedAddNorm(bindings.fused_layers) if bindings.fused_layers else None,
