@@ -196,6 +196,7 @@ def test_the_shipped_tables_are_complete_and_measured_on_their_own_device(tuned_
 
 def launched_config(gemm, layer, role, tokens, rank):
     """Return the kernel and tile of the GEMM that a projection launches."""
+    from trainer_ext.kernels.gemm.dispatch import begin_gemm
     from trainer_ext.kernels.moe.permute import SortedTokens
 
     problem = layer.problem(role, tokens, rank)
@@ -206,8 +207,10 @@ def launched_config(gemm, layer, role, tokens, rank):
     routing = (
         None if role.dense else SortedTokens(ids, meta(num_experts + 1, dtype=torch.int32), ids, ids, ids, layer.top_k)
     )
+    config = gemm.select(role, problem.m, layer.dtype, projection, problem.activation)
     with recorded_launches(run=False, arguments=True) as launches:
-        gemm.run(role, x, projection, routing, problem.activation)
+        _, finish = begin_gemm(role, x, projection, routing, config, gemm.device_info, problem.activation)
+        finish()
     name, launch = next((name, launch) for name, launch in reversed(launches) if is_main_gemm(name, launch))
     blocks = launch["BLOCK_M"], launch["BLOCK_N"], launch["BLOCK_K"]
     if name == "_hopper_gemm_kernel":

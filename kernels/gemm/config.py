@@ -15,9 +15,6 @@ WEIGHT_BYTES = {"bf16": 2.0, "fp32": 4.0, "fp8": 1.0, "nvfp4": 9 / 16, "mxfp4": 
 MAX_BLOCK_R = 32
 # From here on, Triton 3.6 leaves a fused shrink's MMA in flight while the next load overwrites its operand.
 MIN_BLOCK_M_UNSAFE_TO_FUSE = 64
-# Three stages of this size fit in 64 KiB, the least shared memory of any GPU that the capability table lists.
-MAX_SHRINK_STAGE_BYTES = 20 * 1024
-MAX_SMALL_SHRINK_ROWS = 24  # Up to this many rows an expert, the shrink beside a small Hopper tile takes 16 at a time.
 # Allowed for what the compiler allocates besides the tiles.
 SHARED_MEMORY_MARGIN = 1024
 # A split of K must be whole steps of both the GEMM and its LoRA shrink, whose BLOCK_K is therefore at most this.
@@ -120,23 +117,6 @@ def fuses_lora_shrink(config: GemmConfig, format: str, rank: int) -> bool:
         and config.block_m < MIN_BLOCK_M_UNSAFE_TO_FUSE
         and format in ("plain", "bf16", "fp32")
     )
-
-
-def lora_shrink_config(main: GemmConfig, rank: int, itemsize: int, rows_per_expert: float = 0) -> GemmConfig:
-    """Choose the config of a separate LoRA shrink, for a GEMM with the config `main`.
-
-    Few programs run it, so each keeps as many loads in flight as shared memory holds.
-    """
-    block_n = 64 if rank > MAX_BLOCK_R else lora_block_r(rank)
-    if main.kernel == "hopper" and main.block_m <= 64 and rank <= 16:
-        # It runs beside a GEMM that saturates memory, which makes every load slow, so it takes few and deep steps.
-        if main.block_m == 32 and rows_per_expert > MAX_SMALL_SHRINK_ROWS:
-            return GemmConfig(32, block_n, 256, num_warps=4, num_stages=3)
-        return GemmConfig(16, block_n, 512, num_warps=4, num_stages=3)
-    block_m = min(main.block_m, 64)
-    max_block_k = MAX_SHRINK_STAGE_BYTES // ((block_m + block_n) * itemsize)
-    block_k = 1 << (max_block_k.bit_length() - 1)  # Rounded down to a power of 2.
-    return GemmConfig(block_m, block_n, block_k, num_warps=4, num_stages=3)
 
 
 def shared_memory_bytes(config: GemmConfig, format: str, rank: int, itemsize: int) -> int:

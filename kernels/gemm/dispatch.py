@@ -12,17 +12,10 @@ from torch import Tensor
 from ..moe.permute import SortedTokens
 from ..operands import Activation, DeviceInfo, Lora, Projection, Weight
 from ..quant.quant import quantize_activations
-from .config import (
-    MAX_SMALL_SHRINK_ROWS,
-    W8A8_ROLES,
-    GemmConfig,
-    GemmProblem,
-    GemmRole,
-    fuses_lora_shrink,
-    lora_shrink_config,
-)
+from .config import W8A8_ROLES, GemmConfig, GemmProblem, GemmRole, fuses_lora_shrink
 from .grouped import grouped_gemm
-from .hopper.support import SMALL_SHRINK, SMALL_SHRINK_REGISTERS, has_hopper_layout, leaves_room_for_shrink
+from .hopper.support import has_hopper_layout
+from .lora_shrink import shrink_launch
 from .ready_counters import NO_COUNTERS, ReadyCounters
 from .selector import GemmSelector
 from .split_k import split_k_gemm
@@ -81,18 +74,18 @@ def _launch_shrink(
     ready: ReadyCounters,
 ) -> None:
     """Launch the LoRA shrink for a GEMM with the config `main`."""
-    rows_per_expert = len(out) / len(lora.a)
-    is_small = not role.dense and leaves_room_for_shrink(main) and rows_per_expert <= MAX_SMALL_SHRINK_ROWS
+    m, rank = out.shape
+    config, max_registers = shrink_launch(main, rank, x.itemsize, m / len(lora.a), role.dense)
     grouped_gemm(
         x,
         Weight(lora.a),
         out,
         sorted_tokens,
-        SMALL_SHRINK if is_small else lora_shrink_config(main, out.shape[1], x.itemsize, rows_per_expert),
+        config,
         device_info,
         gather=role.gather,
         out_scale=lora.scale,
-        max_registers=SMALL_SHRINK_REGISTERS if is_small else None,
+        max_registers=max_registers,
         x_ready=ready.x,
         out_ready=ready.lora_shrunk,
     )
@@ -212,14 +205,13 @@ class GemmDispatcher:
         x: Tensor,
         projection: Projection,
         sorted_tokens: SortedTokens | None = None,
-        activation: Activation | None = None,
         save_for_backward: bool = False,
     ) -> GemmOutput:
-        """Select the config, and launch the whole projection."""
+        """Select the config, and launch the whole of a projection that has no activation."""
         role = self.role_for(role, projection)
-        config = self.select(role, _num_rows(x, sorted_tokens), x.dtype, projection, activation)
+        config = self.select(role, _num_rows(x, sorted_tokens), x.dtype, projection)
         output, finish = begin_gemm(
-            role, x, projection, sorted_tokens, config, self.device_info, activation, save_for_backward
+            role, x, projection, sorted_tokens, config, self.device_info, save_for_backward=save_for_backward
         )
         finish()
         return output

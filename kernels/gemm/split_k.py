@@ -15,8 +15,9 @@ from ..int_math import cdiv
 from ..launch import gdc_wait_and_launch_dependents, launch, pdl_options
 from ..operands import DeviceInfo, Projection, Weight
 from ..quant.quant import QuantizedActivations
-from .config import SPLIT_ALIGNMENT, GemmConfig, lora_block_r, lora_shrink_config
+from .config import SPLIT_ALIGNMENT, GemmConfig, lora_block_r
 from .grouped import grouped_gemm
+from .lora_shrink import shrink_launch
 
 # The reduction holds all splits of an element in one thread's registers.
 MAX_SPLITS = 8
@@ -29,7 +30,7 @@ REDUCE_BLOCK_N = 64
 @cache
 def _shrink_config(rank: int, itemsize: int) -> GemmConfig:
     """Return the config of the LoRA shrink: the smallest M tile, for the most programs."""
-    return lora_shrink_config(GemmConfig(16, 64, 128, num_warps=4, num_stages=3), rank, itemsize)
+    return shrink_launch(GemmConfig(16, 64, 128, num_warps=4, num_stages=3), rank, itemsize).config
 
 
 @triton.jit

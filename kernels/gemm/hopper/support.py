@@ -22,9 +22,6 @@ SCALE_ALIGNMENT = 4
 MIN_BLOCK_E = 128
 # Three warpgroups.
 NUM_WARPS = 12
-# A LoRA shrink that fits into what two programs of 16 rows leave of an SM: 48 KiB, and these registers for each thread.
-SMALL_SHRINK = GemmConfig(16, 16, 256, num_warps=4, num_stages=4)
-SMALL_SHRINK_REGISTERS = 80
 # The kernels in this package have a main loop for each.
 FORMATS = ("plain", "fp8", "nvfp4", "mxfp4")
 
@@ -94,7 +91,7 @@ def programs_per_sm(config: GemmConfig) -> int:
 
 
 def leaves_room_for_shrink(config: GemmConfig) -> bool:
-    """Return whether a program of SMALL_SHRINK fits on an SM beside those of this config."""
+    """Return whether a program of `lora_shrink.SMALL_SHRINK` fits on an SM beside those of this config."""
     return config.kernel == "hopper" and config.block_m <= (16 if programs_per_sm(config) == 2 else 32)
 
 
