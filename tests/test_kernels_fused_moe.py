@@ -25,11 +25,16 @@ from torch.utils.checkpoint import checkpoint
 from trainer_ext.kernels.gemm.config import GemmConfig
 from trainer_ext.kernels.operands import Activation, Weight
 from trainer_ext.kernels.quant.quant_ref import dequantize, quantize
+from trainer_ext.platforms import ops
 
 kernels_and_reference = pytest.mark.parametrize(
     "run", [MoECase.run_kernels, MoECase.run_reference], ids=["kernels", "reference"]
 )
 QUANTIZED_FORMATS = ["fp8", "nvfp4", "mxfp4"]
+
+
+def run_through_ops(case, padding_mask):
+    return ops.fused_moe(*case.operands, padding_mask=padding_mask)
 
 
 def with_lora_scale(projection, scale):
@@ -105,6 +110,18 @@ def test_ids_past_the_last_expert_are_skipped(run):
     case.topk_ids[::2, 0] = 5
     case.topk_ids[3] = 9
     case.check(run(case))
+
+
+@pytest.mark.usefixtures("nan_filled_memory")
+@pytest.mark.parametrize("run", [MoECase.run_kernels, run_through_ops], ids=["kernels", "ops"])
+@pytest.mark.parametrize("tokens", [19, pytest.param(2100, marks=pytest.mark.gpu)], ids=["one-kernel", "two-kernel"])
+def test_padding_gets_no_output_and_gives_no_gradient(run, tokens):
+    case = MoECase.random(tokens, experts=5, bias=True)
+    padding_mask = torch.arange(tokens, device=DEVICE)[:, None] >= tokens - 7
+    without_padding = replace(case, topk_ids=case.topk_ids.masked_fill(padding_mask, 5))
+    with torch.no_grad():
+        case.x[-7:] = 1e4  # A graph's buffers keep an earlier batch's values there.
+    case.check(run(case, padding_mask), without_padding.run_naive())
 
 
 @kernels_and_reference
@@ -203,7 +220,7 @@ def test_the_down_gemm_and_the_sum_come_after_before_output():
 def test_an_activation_checkpoint_recomputes_only_the_first_phase():
     case = MoECase.random(tokens=7, experts=3, hidden=32, intermediate=16, ranks=(0, 40))
     reached_output = []
-    case.check(checkpoint(case.run_kernels, lambda: reached_output.append(True), use_reentrant=False))
+    case.check(checkpoint(case.run_kernels, None, lambda: reached_output.append(True), use_reentrant=False))
     assert reached_output == [True]
 
 

@@ -3,6 +3,7 @@
 import ast
 import gc
 import inspect
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,10 +66,11 @@ def test_new_batch_sizes_compile_nothing(format, monkeypatch):
     def step(tokens):
         case = MoECase.random(tokens, 16, 8, 512, 256, (16, 16), torch.bfloat16, format)
         projection = random_projection(1, 512, 512, 16, torch.bfloat16, format)
-        for training in (False, True):
+        padding = torch.arange(tokens, device=case.x.device)[:, None] >= tokens - 2
+        for training, padding_mask in itertools.product((False, True), (None, padding)):
             with torch.set_grad_enabled(training):
                 x = ops.linear(case.x, projection)
-                y = ops.fused_moe(x, case.topk_ids, case.topk_weights, case.up, case.down, case.activation)
+                y = ops.fused_moe(x, *case.operands[1:], padding_mask=padding_mask)
         y.backward(torch.ones_like(y))
 
     step(7)

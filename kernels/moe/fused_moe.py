@@ -30,6 +30,7 @@ class _Constants(NamedTuple):
     """The op's inputs that autograd does not track."""
 
     topk_ids: Tensor
+    padding_mask: Tensor | None
     up: Projection
     down: Projection
     activation: Activation
@@ -53,18 +54,19 @@ def fused_moe(
     down: Projection,
     activation: Activation,
     gemm: GemmDispatcher,
+    padding_mask: Tensor | None = None,
     before_output: Callable[[], None] | None = None,
 ) -> Tensor:
     """Sum `topk_weights[:, i] * down(activation(up(x)))` at expert `topk_ids[:, i]` over i, for `x` [T, hidden].
 
-    Ids of E or more are skipped. Gradients reach `x`, `topk_weights` and the adapters. There is no host sync.
-    `before_output` is called between the two phases.
+    Ids of E or more are skipped, and so are the tokens that `padding_mask` [T, 1] marks. Gradients reach `x`,
+    `topk_weights` and the adapters. There is no host sync. `before_output` is called between the two phases.
     """
     x = x.contiguous()
     topk_ids = topk_ids.contiguous()
     topk_weights = topk_weights.contiguous()
     differentiable = x, topk_weights, *up.lora_tensors(), *down.lora_tensors()
-    constants = _Constants(topk_ids, up, down, activation, gemm, needs_grad(*differentiable))
+    constants = _Constants(topk_ids, padding_mask, up, down, activation, gemm, needs_grad(*differentiable))
     out, pending = _FusedMoE.apply(constants, *differentiable)
     if before_output:
         before_output()
@@ -98,12 +100,11 @@ def _in_layout_of_b(lora: Lora, grad_b: Tensor) -> Tensor:
     return swap_outer_dims(grad_b, grad_b.dtype).permute(2, 1, 0) if _has_peft_layout(lora) else grad_b
 
 
-def _grad_through_bias(grad_output: Tensor, bias: Tensor, topk_ids: Tensor) -> Tensor:
+def _grad_through_bias(grad_output: Tensor, bias: Tensor, topk_ids: Tensor, pair_rows: Tensor) -> Tensor:
     """Return the part of the routing weights' gradient that comes from the down projection's `bias` [E, hidden]."""
-    num_experts = len(bias)
     per_expert = grad_output @ bias.to(grad_output.dtype).T
-    per_pair = per_expert.gather(1, topk_ids.long().clamp(max=num_experts - 1))
-    return per_pair.masked_fill_(topk_ids >= num_experts, 0)
+    per_pair = per_expert.gather(1, topk_ids.long().clamp(max=len(bias) - 1))
+    return per_pair.masked_fill_(pair_rows.view_as(topk_ids) < 0, 0)
 
 
 class _FusedMoE(torch.autograd.Function):
@@ -117,10 +118,10 @@ class _FusedMoE(torch.autograd.Function):
         ctx: Any, constants: _Constants, x: Tensor, topk_weights: Tensor, *lora_tensors: Tensor | None
     ) -> tuple[Tensor, _PendingOutput]:
         """Run the first phase. The output that it returns is not filled yet."""
-        topk_ids, up, down, activation, gemm, save_for_backward = constants
+        topk_ids, padding_mask, up, down, activation, gemm, save_for_backward = constants
         up = _with_contiguous_lora(up, x.dtype)
         down = _with_contiguous_lora(down, x.dtype)
-        sorted_tokens = moe_permute(topk_ids, up.weight.shape[0], gemm.device_info)
+        sorted_tokens = moe_permute(topk_ids, up.weight.shape[0], gemm.device_info, padding_mask)
         up_output, down_output, finish_down_gemm = begin_projections(
             x, sorted_tokens, up, down, activation, gemm, save_for_backward
         )
@@ -132,9 +133,9 @@ class _FusedMoE(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_output: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor, grad_pending: None) -> tuple[Tensor | None, ...]:
         x, topk_weights, preact, up_shrunk, down_shrunk = ctx.saved_tensors
-        topk_ids, up, down, activation, gemm, _ = ctx.constants
+        topk_ids, _, up, down, activation, gemm, _ = ctx.constants
         sorted_tokens = ctx.sorted_tokens
         # The adapters' contiguous copies are made again, which saves keeping them for every layer.
         contiguous_up = _with_contiguous_lora(up.without_bias(), x.dtype)
@@ -150,7 +151,7 @@ class _FusedMoE(torch.autograd.Function):
             grad_hidden, preact, topk_weights, grad_topk_weights, sorted_tokens, activation
         )
         if down.bias is not None:
-            grad_topk_weights += _grad_through_bias(grad_output, down.bias, topk_ids)
+            grad_topk_weights += _grad_through_bias(grad_output, down.bias, topk_ids, sorted_tokens.pair_rows)
         down_grads: tuple[Tensor | None, Tensor | None] = (None, None)
         if down.lora:
             dtype = down.lora.a.dtype

@@ -153,13 +153,13 @@ class MoECase:
                 leaves |= {f"{name} A": projection.lora.a, f"{name} B": projection.lora.b}
         return leaves
 
-    def run_kernels(self, before_output=None, **dispatcher_options):
+    def run_kernels(self, padding_mask=None, before_output=None, **dispatcher_options):
         num_experts, _, intermediate = self.down.weight.shape
         shape = LayerShape(num_experts, intermediate, format=table_format(self.down.weight.format, self.x.dtype))
         gemm = make_dispatcher(shape, **dispatcher_options)
         from trainer_ext.kernels.moe.fused_moe import fused_moe
 
-        return fused_moe(*self.operands, gemm, before_output)
+        return fused_moe(*self.operands, gemm, padding_mask, before_output)
 
     def run_reference(self, **options):
         return fused_moe_ref.fused_moe(*self.operands, **options)

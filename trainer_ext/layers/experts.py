@@ -109,8 +109,6 @@ def _run_local_experts(
             if batch.is_decode and inputs is x and ops.uses_triton(x.device):
                 operands = x, expert_ids, routing_weights, up, down, activation
                 return decode_ops.moe(*operands, fp8_activations, batch.batch_invariant, batch.padding_mask)
-            if batch.padding_mask is not None:
-                expert_ids = expert_ids.masked_fill(batch.padding_mask, len(weights[0]))
             output = ops.fused_moe(
                 inputs,
                 expert_ids,
@@ -121,6 +119,7 @@ def _run_local_experts(
                 fp8_activations,
                 batch.before_experts_output,
                 batch.batch_invariant,
+                batch.padding_mask,
             )
         else:
             reason = "its own weights or biases are trained" if trained else "the kernels do not fuse its activation"

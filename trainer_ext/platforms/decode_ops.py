@@ -84,6 +84,7 @@ def moe(
     from ..kernels.moe.decode_moe import decode_moe
 
     with torch.accelerator.device_index(x.device.index):
-        gemm = ops.moe_dispatcher(x, topk_ids, topk_weights, up, down, activation, fp8_activations, batch_invariant)
+        operands = x, topk_ids, topk_weights, up, down, activation
+        gemm = ops.moe_dispatcher(*operands, fp8_activations, batch_invariant, padding_mask)
         up, down = (each.with_contiguous_lora(x.dtype) for each in (up, down))
         return decode_moe(x, topk_ids, topk_weights, up, down, activation, gemm, padding_mask)

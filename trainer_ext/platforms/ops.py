@@ -68,14 +68,12 @@ def _gemm_dispatcher(
     return GemmDispatcher(gemm_selector(shape, info, itemsize, batch_invariant), info, fp8_activations)
 
 
-def _needs_warmup(
-    x: Tensor, projection: Projection, gemm: "GemmDispatcher", activation: Activation | None = None
-) -> bool:
-    """Return true the first time that a layer of this kind runs, with or without gradients."""
+def _needs_warmup(x: Tensor, projection: Projection, gemm: "GemmDispatcher", *variant: Hashable) -> bool:
+    """Return true the first time that a layer of this kind and `variant` runs, with or without gradients."""
     weight, lora, bias = projection
     shape = weight.data.shape
     lora_shape = lora.a.shape if lora else None
-    kind = shape, weight.format, lora_shape, bias is None, x.dtype, gemm, activation, torch.is_grad_enabled()
+    kind = shape, weight.format, lora_shape, bias is None, x.dtype, gemm, variant, torch.is_grad_enabled()
     if kind in _warmed_up:
         return False
     _warmed_up.add(kind)
@@ -92,15 +90,19 @@ def fused_moe(
     fp8_activations: bool = False,
     before_output: Callable[[], None] | None = None,
     batch_invariant: bool = False,
+    padding_mask: Tensor | None = None,
 ) -> Tensor:
     """Apply the routed experts to `x` [T, hidden]. `kernels/moe/fused_moe.py` describes the op."""
     if not uses_triton(x.device):
+        if padding_mask is not None:
+            topk_ids = topk_ids.masked_fill(padding_mask, up.weight.shape[0])
         return fused_moe_ref.fused_moe(x, topk_ids, topk_weights, up, down, activation.__call__, fp8_activations)
     from ..kernels.moe.fused_moe import fused_moe as op
 
     with torch.accelerator.device_index(x.device.index):
-        gemm = moe_dispatcher(x, topk_ids, topk_weights, up, down, activation, fp8_activations, batch_invariant)
-        return op(x, topk_ids, topk_weights, up, down, activation, gemm, before_output)
+        operands = x, topk_ids, topk_weights, up, down, activation
+        gemm = moe_dispatcher(*operands, fp8_activations, batch_invariant, padding_mask)
+        return op(*operands, gemm, padding_mask, before_output)
 
 
 def moe_dispatcher(
@@ -112,16 +114,17 @@ def moe_dispatcher(
     activation: Activation,
     fp8_activations: bool,
     batch_invariant: bool,
+    padding_mask: Tensor | None,
 ) -> "GemmDispatcher":
     """Return the dispatcher for a layer's experts. The first of its kind compiles the op for every batch size."""
     num_experts, _, intermediate_size = down.weight.shape
     shape = LayerShape(num_experts, intermediate_size, format=table_format(down.weight.format, x.dtype))
     gemm = _gemm_dispatcher(shape, x.device, x.itemsize, fp8_activations, batch_invariant)
-    if _needs_warmup(x, up, gemm, activation):
+    if _needs_warmup(x, up, gemm, activation, padding_mask is None):
         from ..kernels.moe.fused_moe import fused_moe as op
         from ..kernels.warmup import warmup
 
-        warmup(op, x, topk_ids, topk_weights, up, down, activation, gemm)
+        warmup(op, x, topk_ids, topk_weights, up, down, activation, gemm, padding_mask)
     return gemm
 
 
