@@ -19,6 +19,7 @@ from trainer_ext.memory import offloader, optimizer_state
 from trainer_ext.memory.estimate import CONTEXT_BYTES, activation_bytes
 from trainer_ext.memory.plan import OFFLOAD_CHOICES
 from trainer_ext.models.inspection import base_model
+from trainer_ext.platforms.memory import ALLOCATOR_VARIABLES, may_configure_allocator
 from trainer_ext.rollout.model_runner import ModelRunner
 from trainer_ext.trainers import graphs, offload
 
@@ -161,6 +162,8 @@ def free(monkeypatch):
     monkeypatch.setattr(offloader, "HOST", "host")
     monkeypatch.setattr(offloader, "free_memory", lambda device: memory["host" if device == "host" else "bytes"])
     monkeypatch.setattr(offloader, "reserved_by_graphs", lambda _: 0)
+    monkeypatch.setattr(offloader, "may_configure_allocator", lambda _: True)
+    monkeypatch.setattr(offloader, "set_expandable_segments", memory.setdefault("expandable", []).append)
     return memory
 
 
@@ -188,6 +191,25 @@ def test_it_offloads_as_little_as_the_estimate_allows_and_says_so_once(count, tm
     assert seen == [set(ALL[:count])]
     assert sum("GPU memory is short" in message for message in caplog.messages) == count
     assert type(embedding) is torch.nn.Embedding and embedding.weight.nbytes == table
+
+
+@pytest.mark.parametrize(("spare", "settings"), [(0, []), (-1, [True, False])])
+def test_segments_are_expandable_only_while_offloading_is_not_enough(spare, settings, tmp_path, free):
+    rows = Dataset.from_dict({"input_ids": token_lists(8, 8)})
+    trainer = sft(tmp_path, rows=rows, model=tiny(tie_word_embeddings=True), max_steps=2, **CHECKPOINTED)
+    gradients = sum(weight.nbytes for weight in trainer.model.parameters() if weight.requires_grad)
+    free["bytes"] = gradients + activation_bytes(base_model(trainer.model), 16).workspace + CONTEXT_BYTES + spare
+    seen = watched(trainer, look=lambda trainer: (on_host(trainer), list(free["expandable"])))
+    trainer.train()
+    assert seen == [({"optimizer", "activations"}, settings[:1])]
+    assert free["expandable"] == settings
+
+
+@pytest.mark.parametrize("variable", [None, *ALLOCATOR_VARIABLES])
+def test_the_users_allocator_options_are_left_alone(variable, monkeypatch):
+    for name in ALLOCATOR_VARIABLES:
+        monkeypatch.setenv(name, "max_split_size_mb:128" if name == variable else "")
+    assert may_configure_allocator(torch.device("cuda")) == (variable is None)
 
 
 def test_nothing_moves_if_it_is_turned_off_or_the_host_is_full(tmp_path, free, caplog):
@@ -256,8 +278,14 @@ def test_a_bad_setting_is_refused(value, tmp_path):
 
 
 @pytest.mark.gpu
-def test_an_allocator_cap_sets_it_off(tmp_path):
+def test_an_allocator_cap_sets_it_off(tmp_path, monkeypatch):
+    def is_expandable(_=None):
+        return torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+
+    for name in ALLOCATOR_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
     trainer = sft(tmp_path, max_steps=2, **CHECKPOINTED)
+    expandable = watched(trainer, look=is_expandable)
     seen = watched(trainer, look=lambda trainer: (on_host(trainer), devices(trainer)))
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**29) / torch.cuda.mem_get_info()[1])
@@ -266,3 +294,4 @@ def test_an_allocator_cap_sets_it_off(tmp_path):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert seen == [(set(ALL), {"embeddings": "cpu", "optimizer": {"cpu"}, "model": "cuda"})]
+    assert expandable == [True] and not is_expandable()

@@ -161,6 +161,7 @@ TORCH = [
     "torch._C",
     "torch._foreach_mul",
     "torch._foreach_mul_",
+    "torch._C._accelerator_setAllocatorSettings",
     "torch._C._disabled_torch_function_impl",
     "torch.Tensor._make_wrapper_subclass",
     "torch.Tensor._version",

@@ -16,7 +16,13 @@ from ..layers.host_embedding import offload_embedding, restore_embedding
 from ..layers.recompute import checkpointed_layers, offload_inputs_from
 from ..loading.origin import current_record
 from ..log import log_once
-from ..platforms.memory import free_memory, release_cached_memory, reserved_by_graphs
+from ..platforms.memory import (
+    free_memory,
+    may_configure_allocator,
+    release_cached_memory,
+    reserved_by_graphs,
+    set_expandable_segments,
+)
 from . import optimizer_state
 from .estimate import CONTEXT_BYTES, activation_bytes, embedding_obstacle
 from .plan import ACTIVATIONS, DESCRIPTIONS, EMBEDDINGS, OPTIMIZER, choose_offload
@@ -55,6 +61,7 @@ class Offloader:
         self.offloaded = {OPTIMIZER} if optimizer_state.is_offloaded(optimizer) else set()
         self.min_tokens = math.inf  # Of a forward whose activations are offloaded.
         self.host_room = free_memory(HOST)
+        self.has_expandable_segments = False
         self._hook: Any = None
 
     def force(self, parts: Collection[str]) -> None:
@@ -80,6 +87,8 @@ class Offloader:
         # An error that ends the run must not be hidden by this one. The model works either way.
         with contextlib.suppress(torch.OutOfMemoryError):
             restore_embedding(self.embedding)
+        if self.has_expandable_segments:
+            set_expandable_segments(False)
 
     def make_room(self, tokens: int) -> None:
         """Offload what an update of this many tokens needs gone."""
@@ -100,6 +109,8 @@ class Offloader:
                 continue
             is_new = part not in self.offloaded
             self._offload(part, tokens)
+            if part in self.offloaded:
+                shortfall -= sizes[part]
             if part != ACTIVATIONS:
                 self.host_room -= PINNED_OVERHEAD * sizes[part]
             if is_new and part in self.offloaded:
@@ -108,6 +119,17 @@ class Offloader:
                     f"GPU memory is short, so the host holds {DESCRIPTIONS[part]} ({sizes[part] / 2**30:.1f} GiB)"
                     f"{when}. The results are the same, and steps are slower."
                 )
+        if shortfall > 0:
+            self._avoid_fragmentation()
+
+    def _avoid_fragmentation(self) -> None:
+        """Do without the estimate's slack: gradients would land in the large segments that a forward has freed."""
+        if self.has_expandable_segments or not may_configure_allocator(self.traits.device):
+            return
+        self.has_expandable_segments = True
+        set_expandable_segments(True)
+        release_cached_memory(self.traits.device)
+        log_once("Offloading leaves little GPU memory to spare, so torch's allocator uses `expandable_segments`.")
 
     def _after_embedding(self, module: nn.Module, args: Any, output: Tensor) -> None:
         if torch.is_grad_enabled():

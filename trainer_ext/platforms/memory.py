@@ -1,5 +1,6 @@
 """How much memory a device has free, and how much this process has used."""
 
+import os
 from typing import Protocol
 from weakref import WeakSet
 
@@ -7,6 +8,7 @@ import psutil
 import torch
 
 GPU_TYPES = ("cuda", "xpu")
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 class GraphPool(Protocol):
@@ -52,6 +54,16 @@ def release_cached_memory(device: torch.device) -> None:
     """Give the allocator's unused segments back to the driver."""
     if device.type in GPU_TYPES:
         torch.get_device_module(device).empty_cache()
+
+
+def may_configure_allocator(device: torch.device) -> bool:
+    """Return whether this GPU's allocator has none of the user's options, which a setting of ours would reset."""
+    return device.type == "cuda" and not any(map(os.environ.get, ALLOCATOR_VARIABLES))
+
+
+def set_expandable_segments(enabled: bool) -> None:
+    """Have the allocator map memory by the page from now on, so that a small tensor holds no large segment."""
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{enabled}")
 
 
 def peak_memory(device: torch.device) -> int:
