@@ -1,5 +1,8 @@
 """`batch_invariant` as far as it needs no GPU: what it refuses, the kernels that it selects, seeds and log-probs."""
 
+import inspect
+from functools import partial
+
 import pytest
 import torch
 from op_mismatch import compare_ops
@@ -141,7 +144,12 @@ def test_a_step_runs_every_gemm_in_the_mode(as_on_hopper, tmp_path, monkeypatch)
     flags = []
     for name in ("linear", "fused_moe"):
         op = getattr(ops, name)
-        monkeypatch.setattr(ops, name, lambda *args, op=op: flags.append(args[-1]) or op(*args))
+
+        def recorded(*args, op=op):
+            flags.append(inspect.signature(op).bind(*args).arguments["batch_invariant"])
+            return op(*args)
+
+        monkeypatch.setattr(ops, name, recorded)
     trainer.train()
     assert set(flags) == {True}
     assert logged(trainer, "mismatch/max_logprob_gap")[0] < 0.1
@@ -202,8 +210,11 @@ def test_the_comparison_of_ops_sees_the_ops_that_only_decode_has(monkeypatch):
     assert not any(rows["unmatched"] for rows in counts.values())
 
 
-def test_the_comparison_of_ops_names_each_that_differs(monkeypatch):
+def test_the_comparison_of_ops_names_each_that_differs(monkeypatch, request):
     """Two ops are made to depend on the batch, and those after them must still be compared on equal inputs."""
+    # On several threads, a CPU's matmul depends on the batch too.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     model = load_model(one_layer(), lora())
     for owner, name in ((ops, "fused_moe"), (norm_ops, "rms_norm")):
         op = getattr(owner, name)
