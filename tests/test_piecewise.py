@@ -43,7 +43,6 @@ from trainer_ext.models.patch import apply_fast_paths
 from trainer_ext.models.probe import probe, run_backbone
 from trainer_ext.models.specs import SPECS
 from trainer_ext.platforms import memory, ops
-from trainer_ext.platforms.ops import fused_moe
 from trainer_ext.rollout import session
 from trainer_ext.rollout.generate import complete
 from trainer_ext.rollout.sequence import SamplingParams, Sequence
@@ -305,7 +304,9 @@ def test_a_capture_lets_go_of_what_it_wrote_without_the_garbage_collector(monkey
             return tensor.clone()
 
     monkeypatch.setattr(piecewise, "GraphCapturer", Capturer)
-    monkeypatch.setattr(ops, "fused_moe", fused_moe)  # Triton's interpreter keeps a launch's tensors in a cycle.
+    if DEVICE.type == "cpu":  # Triton's interpreter keeps a launch's tensors in a cycle, and the ids are an output.
+        fused_moe = ops.fused_moe
+        monkeypatch.setattr(ops, "fused_moe", lambda x, ids, *rest: fused_moe(x, ids.clone(), *rest))
     ours, _, runner = checkpointed("qwen3_next", lora(target_parameters=None), mlp_only_layers=[1])
     gc.disable()
     try:
